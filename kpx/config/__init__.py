@@ -1,0 +1,1 @@
+"""Flags and KubeProxyConfiguration, merged into one frozen value."""

@@ -1,0 +1,91 @@
+"""What the planner asks of a back end. Nothing here is a Kubernetes object."""
+
+from enum import IntEnum, StrEnum
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from kpx.net import PROTOCOL_NAMES, Cidr, Family, family_of, format_target, make_target
+
+
+class Key(NamedTuple):
+    """What a packet is aimed at. A NodePort has its family's all-zero address."""
+
+    address: bytes
+    protocol: int
+    port: int
+
+    @property
+    def family(self) -> Family:
+        return family_of(self.address)
+
+    @property
+    def is_node_port(self) -> bool:
+        return not any(self.address)
+
+    def __str__(self) -> str:
+        return f"{format_target(make_target(self.address, self.port))}/{PROTOCOL_NAMES[self.protocol]}"
+
+
+class Kind(IntEnum):
+    """Of two claims to one key, the lower kind wins."""
+
+    ClusterIP = 0
+    LoadBalancer = 1
+    ExternalIP = 2
+    NodePort = 3
+
+
+class Scheduler(StrEnum):
+    RANDOM = "random"
+    ROUND_ROBIN = "round-robin"
+    SOURCE_HASH = "source-hash"
+    MAGLEV = "maglev"
+    LEAST_CONNECTIONS = "least-connections"
+
+
+class Pool(Struct, frozen=True, gc=False):
+    """The targets that take new connections, sorted."""
+
+    scope: Literal["cluster", "local"]
+    targets: tuple[bytes, ...] = ()
+    weights: tuple[int, ...] | None = None  # one for each target, none of them 0; None when all are equal
+
+
+class Frontend(Struct, frozen=True, gc=False):
+    key: Key
+    kind: Kind
+    service: str  # "namespace/name"
+    port_name: str
+    pool: Pool
+    inside_pool: Pool | None = None  # if set, pods and the node use it, and `pool` serves outside clients
+    reject: bool = False  # no usable endpoint anywhere; otherwise an empty pool drops
+    masquerade: bool = False  # every client, not only those that the node-wide rules pick
+    sources: tuple[Cidr, ...] | None = None  # who may connect; None is everyone
+    affinity: int = 0  # seconds that a client stays pinned
+    scheduler: Scheduler | None = None  # None is the back end's own default
+    serving: tuple[bytes, ...] = ()  # UDP only: targets whose existing flows live on
+    health_port: int = 0  # load balancer addresses only: the port that their health checks ask
+
+
+class PodMatch(Struct, frozen=True):
+    """How packets from pods are told apart. With nothing set for a family, they are not."""
+
+    cidrs: tuple[Cidr, ...] = ()
+    interface: str = ""  # a trailing * makes it a prefix
+
+    def detects(self, family: Family) -> bool:
+        return bool(self.interface) or any(cidr.family == family for cidr in self.cidrs)
+
+
+class NodeRules(Struct, frozen=True):
+    """What holds for every frontend on the node."""
+
+    families: tuple[Family, ...] = (4, 6)
+    pods: PodMatch = PodMatch()
+    masquerade_all: bool = False
+    masquerade_bit: int = 14
+    node_port_addresses: tuple[bytes, ...] = ()
+    service_cidrs: tuple[Cidr, ...] = ()  # unallocated addresses in them are dropped
+    api_servers: tuple[bytes, ...] = ()  # targets that the node must always be able to reach
+    count_traffic: bool = False

@@ -1,0 +1,1 @@
+"""Lean Kubernetes objects, and their two sources: the API server and manifest files."""

@@ -1,0 +1,135 @@
+"""The parts of Kubernetes objects that kpx uses, with API defaults applied.
+
+`origin` is "file:line" for an object read from a manifest, and empty for one from a cluster.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from kpx.net import Cidr
+
+SERVICE_NAME_LABEL = "kubernetes.io/service-name"
+PROXY_NAME_LABEL = "service.kubernetes.io/service-proxy-name"
+HEADLESS_LABEL = "service.kubernetes.io/headless"
+
+ObjectKind = Literal["Service", "EndpointSlice", "Node", "ServiceCIDR"]
+
+
+class ServicePort(Struct, frozen=True, gc=False):
+    name: str
+    protocol: int
+    port: int
+    node_port: int = 0
+    target_port: int | str | None = None  # never routed by; kept to explain that it is not
+
+
+class Ingress(Struct, frozen=True, gc=False):
+    address: bytes | None  # None for an entry that has only a hostname
+    proxied: bool = False  # ipMode: Proxy
+    hostname: str = ""
+
+
+class Service(Struct, frozen=True, gc=False):
+    id: str  # "namespace/name"
+    uid: str = ""
+    created: str = ""  # RFC 3339 in UTC, so it sorts as text
+    type: str = "ClusterIP"
+    headless: bool = False
+    has_selector: bool = False
+    proxy_name: str | None = None
+    cluster_ips: tuple[bytes, ...] = ()
+    ip_families: tuple[str, ...] = ()  # as declared; only needed while there is no cluster IP
+    ports: tuple[ServicePort, ...] = ()
+    external_ips: tuple[bytes, ...] = ()
+    ingress: tuple[Ingress, ...] = ()
+    source_ranges: tuple[Cidr, ...] = ()
+    internal_local: bool = False
+    external_local: bool = False
+    health_port: int = 0
+    affinity: int = 0  # seconds; 0 without ClientIP affinity
+    scheduler: str | None = None  # the kpx/ annotations, as written
+    masquerade: str | None = None
+    problems: tuple[str, ...] = ()  # values that could not be used and were left out
+    origin: str = ""
+
+
+class SlicePort(Struct, frozen=True, gc=False):
+    name: str
+    protocol: int
+    port: int | None
+
+
+class Endpoint(Struct, frozen=True, gc=False):
+    address: bytes
+    ready: bool = True
+    serving: bool = True
+    terminating: bool = False
+    node: str | None = None
+    for_zones: tuple[str, ...] = ()
+    for_nodes: tuple[str, ...] = ()
+
+
+class Slice(Struct, frozen=True, gc=False):
+    id: str
+    service: str | None  # the id of the Service that its label names
+    address_type: str = "IPv4"
+    ports: tuple[SlicePort, ...] = ()
+    endpoints: tuple[Endpoint, ...] = ()  # empty for FQDN slices
+    weight: str | None = None  # the kpx/weight annotation, as written
+    changed_at: str = ""  # the last-change-trigger-time annotation
+    stray_labels: tuple[tuple[str, str], ...] = ()  # its labels, kept only when none names a Service
+    problems: tuple[str, ...] = ()
+    origin: str = ""
+
+
+class Node(Struct, frozen=True):
+    id: str  # its name
+    zone: str = ""
+    addresses: tuple[bytes, ...] = ()  # InternalIPs, then ExternalIPs
+    pod_cidrs: tuple[Cidr, ...] = ()
+    eligible: bool = True  # neither being deleted nor tainted by the cluster autoscaler
+    origin: str = ""
+
+
+class ServiceCidr(Struct, frozen=True):
+    id: str
+    cidrs: tuple[Cidr, ...] = ()
+    origin: str = ""
+
+
+class Unusable(Struct, frozen=True):
+    """Stands in for an object that could not be decoded, so that it blocks no other."""
+
+    id: str
+    kind: ObjectKind
+    reason: str
+    origin: str = ""
+
+
+Object = Service | Slice | Node | ServiceCidr | Unusable
+
+
+class Listed(Struct):
+    """Every object of one kind: whatever is not here is gone."""
+
+    kind: ObjectKind
+    objects: list[Object]
+
+
+class Changed(Struct):
+    """One object was written, or, with `new` None, deleted."""
+
+    kind: ObjectKind
+    id: str
+    new: Object | None
+
+
+class Snapshot(Struct):
+    """Everything that one read of a cluster or of manifests gave."""
+
+    services: list[Service] = []
+    slices: list[Slice] = []
+    node: Node | None = None
+    service_cidrs: list[ServiceCidr] = []
+    unusable: list[Unusable] = []

@@ -1,0 +1,21 @@
+"""Keeps users' text as text wherever it is shown."""
+
+from collections.abc import Iterable
+
+
+def printable(text: str) -> str:
+    """Escape line breaks, terminal codes and direction overrides."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some(items: Iterable[str], limit: int = 5) -> str:
+    """Join the first few items, so that a message stays one readable line."""
+    every = list(items)
+    rest = f" and {len(every) - limit:,} more" if len(every) > limit else ""
+    return ", ".join(every[:limit]) + rest

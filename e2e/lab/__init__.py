@@ -1,0 +1,1 @@
+"""A small cluster made of network namespaces. docs/testing.md draws it."""

@@ -1,0 +1,197 @@
+import logging
+import time
+
+import pytest
+
+from kpx.errors import InputError
+from kpx.kube import watch
+from kpx.kube.failures import ApiError, Outage
+from kpx.kube.listing import selectors_for
+from kpx.kube.objects import Listed
+from tests.kube.scripted import error_event, event, page, refuse, reply, stream
+
+
+class Done(Exception):
+    pass
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    taken = []
+    monkeypatch.setattr(time, "sleep", taken.append)
+    return taken
+
+
+@pytest.fixture
+def play(server, pauses):
+    """Run a watcher through the answers. A list comes back as its names, a change as "+a" or "-a"."""
+
+    def run(*answers, kind="Service"):
+        told = []
+
+        def emit(news):
+            if isinstance(news, Listed):
+                told.append([item.id.removeprefix("default/") for item in news.objects])
+            elif news.id.endswith("last"):
+                raise Done
+            else:
+                told.append(("+" if news.new else "-") + news.id.removeprefix("default/"))
+
+        # The last event is followed by silence, so it only arrives if nothing buffers it.
+        server.script(*answers, stream(event("ADDED", "last"), then="silence"))
+        with pytest.raises(Done):
+            watch.Watcher(server.client(), kind, selectors_for("n1", "")[kind], emit).run()
+        return told
+
+    return run
+
+
+def warnings(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def test_pages_make_one_list_and_the_watch_starts_from_its_version(server, play):
+    told = play(
+        page("a", version=7, more="next"),
+        page(version=7, more="later"),
+        page("b", version=7),
+        stream(event("ADDED", "c", 8), event("DELETED", "a", 9)),
+        page(version=9),
+    )
+    assert told == [["a", "b"], "+c", "-a"]
+    assert [seen.query.get("continue") for seen in server.seen[:3]] == [None, "next", "later"]
+    assert [seen.query.get("resourceVersion") for seen in server.seen] == [None, None, None, "7", None, "9"]
+    assert len({seen.port for seen in server.seen}) == 1
+
+
+def test_a_watch_resumes_from_a_bookmark(server, play):
+    assert play(page("a"), stream(event("BOOKMARK", version=50), then="cut"), page(version=60)) == [["a"]]
+    assert server.seen[-1].query["resourceVersion"] == "50"
+
+
+@pytest.mark.parametrize("then", ["end", "cut"])
+def test_half_an_event_is_not_applied_and_is_asked_for_again(server, play, then):
+    cut = stream(event("ADDED", "b", 2), event("DELETED", "a", 3)[:-2], then=then)
+    assert play(page("a"), cut, page(version=3)) == [["a"], "+b"]
+    assert server.seen[-1].query["resourceVersion"] == "2"
+
+
+@pytest.mark.parametrize("lost", [stream(error_event(410)), refuse(410), stream(b"<html>\n")])
+def test_a_watch_that_cannot_resume_lists_again(play, lost):
+    assert play(page("a", "b"), lost, page("b", version=9)) == [["a", "b"], ["b"]]
+
+
+@pytest.mark.parametrize(
+    "broken",
+    [
+        refuse(410),
+        refuse(500),
+        reply({}),
+        reply(b"<html>welcome</html>"),
+        reply({"kind": "Status", "metadata": {"resourceVersion": "1"}, "items": []}),
+        reply({"kind": "ServiceList", "metadata": {"resourceVersion": "1"}}),
+        reply(b'{"kind":"ServiceList"', missing=100),
+        reply(b"not gzip", headers={"Content-Encoding": "gzip"}),
+        page("other", version=2),
+    ],
+)
+def test_a_partial_list_is_never_emitted(server, play, broken):
+    assert play(page("a", more="next"), broken, page("b", "c", version=3)) == [["b", "c"]]
+    assert "continue" not in server.seen[2].query
+
+
+def test_silence_is_noticed(monkeypatch, play, caplog):
+    monkeypatch.setattr(watch, "WATCH_SECONDS", (0, 0))
+    monkeypatch.setattr(watch, "GRACE", 1)
+    assert play(page("a"), stream(then="silence"), page()) == [["a"]]
+    assert "went silent" in warnings(caplog)[0]
+
+
+def test_a_cluster_restored_from_a_backup_is_listed_again(play):
+    told = play(page("new", version=90), refuse(503), page(version=40), page("old", version=40))
+    assert told == [["new"], ["old"]]
+
+
+def test_an_outage_backs_off_with_jitter_up_to_a_cap_and_logs_once(play, pauses, caplog):
+    assert play(*[refuse(503)] * 20, page("a")) == [["a"]]
+    assert len(set(pauses)) == 20
+    assert pauses[0] <= 0.25 < max(pauses) <= 5
+    [line] = warnings(caplog)
+    assert "check the health of the API server" in line
+
+
+@pytest.mark.parametrize("answer", [stream(), stream(then="cut"), stream(error_event(500))])
+def test_watches_that_fail_at_once_are_an_outage_and_no_busy_loop(play, pauses, caplog, answer):
+    play(page("a"), *[answer, page()] * 12)
+    assert len(pauses) == 12
+    assert max(pauses) > 0.5
+    assert len(warnings(caplog)) == 1
+
+
+@pytest.mark.parametrize(("header", "least"), [("7", 7), ("86400", 60), ("tomorrow", 0)])
+def test_retry_after_is_honoured_within_reason(play, pauses, header, least):
+    play(refuse(429, headers={"Retry-After": header}), page())
+    assert least < pauses[0] <= least + 0.25
+
+
+def test_the_watches_of_one_client_share_an_outage(caplog):
+    outage = Outage()
+    for _ in range(2):
+        for kind in ("Service", "Node", "Service"):
+            outage.failed(kind, ApiError("down"))
+        for kind in ("Service", "Node"):
+            outage.recovered(kind)
+    assert len(warnings(caplog)) == 2
+
+
+def test_a_403_names_the_permission(play, caplog):
+    play(page(kind="EndpointSlice"), refuse(403), page(kind="EndpointSlice"), kind="EndpointSlice")
+    assert "permission to watch endpointslices.discovery.k8s.io" in warnings(caplog)[0]
+
+
+def test_an_old_server_gets_no_cluster_ip_selector(server, play, caplog):
+    assert play(refuse(400), page("a")) == [["a"]]
+    assert [seen.query.get("fieldSelector") for seen in server.seen] == ["spec.clusterIP!=None", None, None]
+    assert not warnings(caplog)
+
+
+@pytest.mark.parametrize(
+    ("kind", "code", "lines"), [("ServiceCIDR", 404, 0), ("ServiceCIDR", 403, 0), ("Node", 403, 1)]
+)
+def test_an_optional_kind_is_empty_until_it_can_be_read(play, pauses, caplog, kind, code, lines):
+    assert play(*[refuse(code)] * 3, page("a", kind=kind), kind=kind) == [[], ["a"]]
+    assert min(pauses) >= 1
+    assert len(warnings(caplog)) == lines
+
+
+def test_a_node_that_was_seen_outlives_a_403(play):
+    assert play(page("n1", kind="Node"), refuse(403), page(kind="Node"), kind="Node") == [["n1"]]
+
+
+def test_a_connection_that_the_server_closed_while_idle_is_no_outage(play, pauses):
+    def list_and_hang_up(handler):
+        page("a")(handler)
+        handler.close_connection = True
+
+    assert play(list_and_hang_up) == [["a"]]
+    assert not pauses
+
+
+def test_a_proxy_name_selects_services_but_not_slices_and_wants_no_service_cidrs(server):
+    wanted = selectors_for("n1", "kpx")
+    assert wanted["Service"].labels == "service.kubernetes.io/service-proxy-name=kpx"
+    assert wanted["EndpointSlice"].labels == "!service.kubernetes.io/headless"
+
+    def emit(news):
+        raise Done(news)
+
+    with pytest.raises(Done) as raised:
+        watch.watchers(server.client(), "n1", "kpx", emit)[-1].run()
+    assert raised.value.args == (Listed("ServiceCIDR", []),)
+    assert not server.seen
+
+
+def test_names_cannot_add_terms_to_a_selector():
+    assert selectors_for("a,b=c", "")["Node"].fields == r"metadata.name=a\,b\=c"
+    with pytest.raises(InputError, match="not a label value"):
+        selectors_for("n1", "a,b")

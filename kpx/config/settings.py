@@ -57,9 +57,12 @@ class Settings(Struct, frozen=True):
     bind_hard_fail: bool = False
     oom_score_adj: int | None = -999
     init_only: bool = False
+    cleanup: bool = False
     log_format: Literal["text", "json"] = "text"
     verbosity: int = 0
 
     conntrack: Conntrack = Conntrack()
     ipvs: Ipvs = Ipvs()
     warnings: tuple[str, ...] = ()  # to log once at start-up
+    config_file: str = ""
+    config_data: bytes = b""  # the file as it was read, to notice a change

@@ -1,0 +1,198 @@
+"""Merges flags and the config file into Settings, with kube-proxy's precedence."""
+
+import logging
+import os
+import socket
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from kpx.config.settings import Conntrack, Ipvs, Settings
+from kpx.config.table import BY_FIELD, BY_FLAG, Option
+from kpx.errors import InputError
+from kpx.frontend import Scheduler
+from kpx.net import ANY, Cidr
+from kpx.text import printable
+
+if TYPE_CHECKING:
+    from kpx.config.file import ConfigFile
+
+log = logging.getLogger(__name__)
+
+Flags = Mapping[str, Sequence[str]]  # each flag's values, in the order given
+
+EVERY_ADDRESS = (Cidr(ANY[4], 0), Cidr(ANY[6], 0))
+_IPTABLES_NOTICE = (
+    "iptables mode runs on nftables. Two things differ: NodePorts do not answer on localhost, "
+    "and kpx adds no accept rules, so a host firewall must itself allow NodePorts and forwarded traffic"
+)
+
+
+def default_node_name() -> str:
+    return socket.gethostname().strip().lower()
+
+
+def load_settings(flags: Flags) -> Settings:
+    return Choices(flags).settings()
+
+
+def config_changed(settings: Settings) -> bool:
+    """Whether the file now holds another usable configuration. A broken one is logged, once."""
+    path = settings.config_file
+    if not os.path.isfile(path):  # none, a pipe, or in the middle of being replaced
+        return False
+    try:
+        with open(path, "rb") as file:
+            data = file.read(len(settings.config_data) + (1 << 20))
+    except OSError:
+        return False
+    return data != settings.config_data and _usable(path, data)
+
+
+@lru_cache(maxsize=1)
+def _usable(path: str, data: bytes) -> bool:
+    try:
+        return load_settings({"config": [path]}).config_data == data
+    except InputError as error:
+        log.warning("the changed config file is not used, and would stop kpx from starting: %s", error)
+        return False
+
+
+class Choices:
+    """What was asked for, by field name (or flag name, where there is no field), in the file's form."""
+
+    def __init__(self, flags: Flags) -> None:
+        self.given: dict[str, Any] = {}
+        self._warnings: list[str] = []
+        self._file: ConfigFile | None = None
+        if path := (flags.get("config") or [""])[-1]:
+            self._read_file(path)
+        for flag, texts in flags.items():
+            if texts:
+                self._take_flag(BY_FLAG[flag], texts)
+        self._mode: str = self._get("mode")
+        if self._file is None:
+            # The nftables section has no flags of its own: it takes the iptables ones.
+            for name in ("masqueradeAll", "masqueradeBit", "syncPeriod", "minSyncPeriod"):
+                if self._mode == "nftables" and f"iptables.{name}" in self.given:
+                    self.given[f"nftables.{name}"] = self.given.pop(f"iptables.{name}")
+        self._warn_of_unread_fields()
+
+    def _read_file(self, path: str) -> None:
+        from kpx.config.file import ConfigFile  # PyYAML is slow to import
+
+        self._file = file = ConfigFile(path)
+        self._warnings += file.warnings
+        self.given["mode"] = "iptables"
+        if ":" in file.given.get("bindAddress", ""):
+            self.given |= {"healthzBindAddress": "[::]:10256", "metricsBindAddress": "[::1]:10249"}
+        for field, value in file.given.items():
+            option = BY_FIELD[field]
+            if not option.ignored:
+                self.given[field] = value
+            elif value not in option.quiet:
+                self._warnings.append(f"{field} is ignored: {option.help}")
+
+    def _take_flag(self, option: Option, texts: Sequence[str]) -> None:
+        value = option.type.from_flag(texts)
+        try:
+            read = option.type.read(value)
+        except ValueError as error:
+            raise InputError(printable(f"--{option.flag}: {error}")) from None
+        if option.ignored:
+            if value is not False:
+                self._warnings.append(f"--{option.flag} is ignored: {option.help}")
+        elif self._file and option.field and not option.beats_file:
+            self._warnings.append(
+                f"--{option.flag} is ignored beside --config: set {option.field} in the file"
+            )
+        elif read != "":
+            self.given[option.key] = value
+
+    def _warn_of_unread_fields(self) -> None:
+        for field, value in self.given.items():
+            option = BY_FIELD.get(field)
+            if option is None or not option.modes or self._mode in option.modes:
+                continue
+            harmless = [option.type.read(quiet) for quiet in (option.default, *option.quiet)]
+            name = field.partition(".")[2]
+            twins = [o for o in BY_FIELD.values() if self._mode in o.modes and o.field.endswith(f".{name}")]
+            if option.type.read(value) not in harmless + [self._get(twin.field) for twin in twins]:
+                instead = f": set {twins[0].field}" if twins and self._file else ""
+                self._warnings.append(f"{self._name(field)} is ignored in {self._mode} mode{instead}")
+
+    def _get(self, key: str) -> Any:
+        option = BY_FIELD.get(key) or BY_FLAG[key]
+        return option.type.read(self.given.get(key, option.default))
+
+    def _name(self, field: str) -> str:
+        return field if self._file else "--" + BY_FIELD[field.replace("nftables.", "iptables.")].flag
+
+    def _refuse(self, field: str, reason: str) -> InputError:
+        return self._file.error(field, reason) if self._file else InputError(f"{self._name(field)}: {reason}")
+
+    def _check(self) -> None:
+        local = self._get("detectLocalMode")
+        needs = {"BridgeInterface": "bridgeInterface", "InterfaceNamePrefix": "interfaceNamePrefix"}.get(
+            local
+        )
+        if needs and not self._get(f"detectLocal.{needs}"):
+            raise self._refuse("detectLocalMode", f"{local} needs {self._name(f'detectLocal.{needs}')}")
+        least, period = f"{self._mode}.minSyncPeriod", f"{self._mode}.syncPeriod"
+        if self._get(least) > self._get(period):
+            raise self._refuse(least, f"must not be longer than {self._name(period)}")
+
+    def settings(self) -> Settings:
+        self._check()
+        get, mode = self._get, self._mode
+        masquerade = "nftables" if mode == "nftables" else "iptables"
+        warnings = [_IPTABLES_NOTICE] * (mode == "iptables") + self._warnings
+        return Settings(
+            node_name=get("hostnameOverride") or default_node_name(),
+            mode="ipvs" if mode == "ipvs" else "nftables",
+            kubeconfig=get("clientConnection.kubeconfig"),
+            master=get("master"),
+            service_proxy_name=get("service-proxy-name"),
+            cluster_cidrs=get("clusterCIDR"),
+            detect_local=get("detectLocalMode"),
+            pod_bridge_interface=get("detectLocal.bridgeInterface"),
+            pod_interface_prefix=get("detectLocal.interfaceNamePrefix"),
+            masquerade_all=get(f"{masquerade}.masqueradeAll"),
+            masquerade_bit=get(f"{masquerade}.masqueradeBit"),
+            node_port_addresses=get("nodePortAddresses")
+            or ("primary" if mode == "nftables" else EVERY_ADDRESS),
+            bind_address=get("bindAddress") if any(get("bindAddress")) else None,
+            scheduler=Scheduler(get("scheduler")) if get("scheduler") else None,
+            traffic_metrics=get("traffic-metrics"),
+            remove_kube_proxy_rules=get("remove-kube-proxy-rules"),
+            sync_period=get(f"{mode}.syncPeriod"),
+            min_sync_period=get(f"{mode}.minSyncPeriod"),
+            healthz_address=get("healthzBindAddress"),
+            metrics_address=get("metricsBindAddress"),
+            bind_hard_fail=get("bindAddressHardFail"),
+            oom_score_adj=get("oomScoreAdj"),
+            init_only=get("init-only"),
+            cleanup=get("cleanup"),
+            log_format=get("logging.format"),
+            verbosity=get("logging.verbosity"),
+            conntrack=Conntrack(
+                max_per_core=get("conntrack.maxPerCore"),
+                min=get("conntrack.min"),
+                tcp_established_timeout=get("conntrack.tcpEstablishedTimeout"),
+                tcp_close_wait_timeout=get("conntrack.tcpCloseWaitTimeout"),
+                tcp_be_liberal=get("conntrack.tcpBeLiberal"),
+                udp_timeout=get("conntrack.udpTimeout"),
+                udp_stream_timeout=get("conntrack.udpStreamTimeout"),
+            ),
+            ipvs=Ipvs(
+                scheduler=get("ipvs.scheduler"),
+                strict_arp=get("ipvs.strictARP"),
+                exclude_cidrs=get("ipvs.excludeCIDRs"),
+                tcp_timeout=get("ipvs.tcpTimeout"),
+                tcp_fin_timeout=get("ipvs.tcpFinTimeout"),
+                udp_timeout=get("ipvs.udpTimeout"),
+            ),
+            warnings=tuple(map(printable, warnings)),
+            config_file=get("config"),
+            config_data=self._file.data if self._file else b"",
+        )

@@ -1,0 +1,59 @@
+"""Sets the conntrack sysctls and the OOM score. What cannot be set earns a warning and stops nothing."""
+
+import logging
+import math
+import os
+import socket
+import struct
+from contextlib import suppress
+
+from kpx.config.settings import Conntrack, Settings
+from kpx.dataplane import sysctl
+
+log = logging.getLogger(__name__)
+
+_PREFIX = "net.netfilter.nf_conntrack_"
+_NETLINK_NETFILTER = 12  # linux/netlink.h
+_GET_STATS = 1 << 8 | 5  # NFNL_SUBSYS_CTNETLINK, IPCTNL_MSG_CT_GET_STATS
+
+
+def tune_node(settings: Settings) -> None:
+    if settings.oom_score_adj is not None:
+        _set_oom_score(settings.oom_score_adj)
+    if sysctl.read(_PREFIX + "max") is None:
+        _load_conntrack()
+    for name, value in conntrack_sysctls(settings.conntrack, os.cpu_count() or 1).items():
+        # The hash table is the whole machine's. Unlike the module's hashsize parameter, which does the same,
+        # the sysctl is read-only outside the first network namespace.
+        if sysctl.write(_PREFIX + name, value) and name == "max":
+            buckets = sysctl.read(_PREFIX + "buckets")
+            if buckets is not None and buckets < value // 4:
+                sysctl.write(_PREFIX + "buckets", value // 4)
+
+
+def conntrack_sysctls(conntrack: Conntrack, cpus: int) -> dict[str, int]:
+    """Zero means that the kernel's value stays."""
+    limit = conntrack.max_per_core and max(conntrack.max_per_core * cpus, conntrack.min)
+    wanted = {
+        "max": min(limit, 2**31 - 1),
+        "tcp_timeout_established": conntrack.tcp_established_timeout,
+        "tcp_timeout_close_wait": conntrack.tcp_close_wait_timeout,
+        "tcp_be_liberal": conntrack.tcp_be_liberal,
+        "udp_timeout": conntrack.udp_timeout,
+        "udp_timeout_stream": conntrack.udp_stream_timeout,
+    }
+    return {name: math.ceil(value) for name, value in wanted.items() if value}
+
+
+def _load_conntrack() -> None:
+    """On a node that has just booted the sysctls do not exist yet. Any request loads their module."""
+    with suppress(OSError), socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_NETFILTER) as netlink:
+        netlink.send(struct.pack("=IHHII4x", 20, _GET_STATS, 1, 0, 0))
+
+
+def _set_oom_score(score: int) -> None:
+    try:
+        with open("/proc/self/oom_score_adj", "r+b", buffering=0) as file:
+            file.write(b"%d" % score)
+    except OSError as error:
+        log.warning("cannot set the OOM score to %d (%s): it needs CAP_SYS_RESOURCE", score, error.strerror)

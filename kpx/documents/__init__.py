@@ -1,0 +1,1 @@
+"""YAML and JSON files, read as Kubernetes reads them, with positions and limits."""

@@ -1,0 +1,136 @@
+"""What each path answers, in kube-proxy's shapes."""
+
+import time
+import zlib
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import partial
+
+from kpx.config.settings import Settings
+from kpx.config.values import format_duration
+from kpx.net import format_address
+from kpx.serve.health import Health
+from kpx.serve.http import Request, Response
+from kpx.serve.metrics import Metrics
+
+
+def _timestamp(seconds: float | None) -> str:
+    if seconds is None:
+        return "0001-01-01T00:00:00Z"  # Go's zero time
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
+def node_health(health: Health, metrics: Metrics, request: Request) -> Response:
+    route = request.path.removeprefix("/")
+    extra = {
+        "healthz": {"nodeEligible": health.node_eligible},
+        "livez": {},
+        "readyz": {"ready": health.ready},
+    }
+    if route not in extra:
+        return Response.plain(404)
+    healthy = health.healthy
+    state = {"lastUpdated": _timestamp(health.last_updated), "healthy": healthy}
+    body = {
+        **state,
+        "currentTime": _timestamp(time.time()),
+        **extra[route],
+        "status": {f"IPv{family}": state for family in metrics.families},
+    }
+    response = Response.json(healthy and all(extra[route].values()), body)
+    if route in metrics.probes:
+        metrics.probed(route, response.status)
+    return response
+
+
+def service_health(service: str, local_endpoints: int, healthy: bool) -> Response:
+    namespace, _, name = service.partition("/")
+    body = {
+        "service": {"namespace": namespace, "name": name},
+        "localEndpoints": local_endpoints,
+        "serviceProxyHealthy": healthy,
+    }
+    weight = f"X-Load-Balancing-Endpoint-Weight: {local_endpoints}"
+    return Response.json(healthy and local_endpoints > 0, body, weight)
+
+
+def monitoring(settings: Settings, metrics: Metrics, request: Request) -> Response | Callable[[], Response]:
+    match request.path:
+        case "/metrics":
+            return partial(_scrape, metrics, request.takes_gzip)
+        case "/proxyMode":
+            return Response(200, settings.mode.encode())
+        case "/configz":
+            return Response.json(True, {"kubeproxy.config.k8s.io": _configuration(settings)})
+        case "/healthz":
+            return Response(200, b"ok")
+    return Response.plain(404)
+
+
+def _scrape(metrics: Metrics, gzip: bool) -> Response:
+    from kpx.serve.exposition import render
+
+    body, content_type = render(metrics), "text/plain; version=0.0.4; charset=utf-8"
+    if gzip:
+        return Response(200, zlib.compress(body, 1, wbits=31), content_type, ("Content-Encoding: gzip",))
+    return Response(200, body, content_type)
+
+
+def host_and_port(address: tuple[str, int] | None) -> str:
+    if address is None:
+        return ""
+    host, port = address
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _configuration(s: Settings) -> dict[str, object]:
+    """The settings in force, under the names that kube-proxy's /configz gives them."""
+    node_ports = s.node_port_addresses
+    return {
+        "Linux": {
+            "Conntrack": {
+                "MaxPerCore": s.conntrack.max_per_core,
+                "Min": s.conntrack.min,
+                "TCPEstablishedTimeout": format_duration(s.conntrack.tcp_established_timeout),
+                "TCPCloseWaitTimeout": format_duration(s.conntrack.tcp_close_wait_timeout),
+                "TCPBeLiberal": s.conntrack.tcp_be_liberal,
+                "UDPTimeout": format_duration(s.conntrack.udp_timeout),
+                "UDPStreamTimeout": format_duration(s.conntrack.udp_stream_timeout),
+            },
+            "MasqueradeAll": s.masquerade_all,
+            "OOMScoreAdj": s.oom_score_adj,
+        },
+        "ClientConnection": {"Kubeconfig": s.kubeconfig.encode(errors="replace").decode()},
+        "Logging": {"format": s.log_format, "verbosity": s.verbosity},
+        "HostnameOverride": s.node_name.encode(errors="replace").decode(),
+        "BindAddress": format_address(s.bind_address or bytes(4)),
+        "HealthzBindAddress": host_and_port(s.healthz_address),
+        "MetricsBindAddress": host_and_port(s.metrics_address),
+        "BindAddressHardFail": s.bind_hard_fail,
+        "Mode": s.mode,
+        "IPTables": {"MasqueradeBit": s.masquerade_bit, "LocalhostNodePorts": False},
+        "NFTables": {"MasqueradeBit": s.masquerade_bit},
+        "IPVS": {
+            "Scheduler": s.ipvs.scheduler,
+            "ExcludeCIDRs": list(map(str, s.ipvs.exclude_cidrs)) or None,
+            "StrictARP": s.ipvs.strict_arp,
+            "TCPTimeout": format_duration(s.ipvs.tcp_timeout),
+            "TCPFinTimeout": format_duration(s.ipvs.tcp_fin_timeout),
+            "UDPTimeout": format_duration(s.ipvs.udp_timeout),
+        },
+        "DetectLocalMode": s.detect_local,
+        "DetectLocal": {
+            "BridgeInterface": s.pod_bridge_interface,
+            "ClusterCIDRs": list(map(str, s.cluster_cidrs)) or None,
+            "InterfaceNamePrefix": s.pod_interface_prefix,
+        },
+        "NodePortAddresses": [node_ports] if node_ports == "primary" else list(map(str, node_ports)),
+        "SyncPeriod": format_duration(s.sync_period),
+        "MinSyncPeriod": format_duration(s.min_sync_period),
+        "Kpx": {
+            "ServiceProxyName": s.service_proxy_name,
+            "Scheduler": s.scheduler,
+            "TrafficMetrics": s.traffic_metrics,
+            "RemoveKubeProxyRules": s.remove_kube_proxy_rules,
+        },
+    }

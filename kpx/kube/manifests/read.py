@@ -1,0 +1,159 @@
+"""Decodes and checks every manifest, and gathers them into one Snapshot."""
+
+import gc
+import logging
+from collections.abc import Sequence
+from typing import TypeVar, cast
+
+import msgspec
+from msgspec.structs import replace
+
+from kpx.config.load import default_node_name
+from kpx.errors import InputError
+from kpx.kube.decode import decode
+from kpx.kube.manifests import validate
+from kpx.kube.manifests.fields import unknown_fields
+from kpx.kube.manifests.files import Manifest, manifests_in
+from kpx.kube.manifests.mirror import MAX_SUBSET, Mirror, mirror
+from kpx.kube.manifests.validate import Refused
+from kpx.kube.objects import Node, ObjectKind, Service, ServiceCidr, Slice, Snapshot, Unusable
+from kpx.text import plural, printable, some
+
+log = logging.getLogger(__name__)
+
+Decoded = Service | Slice | Node | ServiceCidr | Mirror
+T = TypeVar("T", bound=Decoded)
+
+_MIRRORING_CONTROLLER = "endpointslicemirroring-controller.k8s.io"
+_MANAGED_BY = "endpointslice.kubernetes.io/managed-by"
+
+
+def read_manifests(paths: Sequence[str], node_name: str, *, need_service: bool = True) -> Snapshot:
+    """Each path is a file, a directory or "-". Anything malformed raises InputError, with its position."""
+    gathered = _Gathered()
+    collecting = gc.isenabled()
+    gc.disable()  # a dump is millions of containers and no cycles; scanning them is wasted time
+    try:
+        for manifest in manifests_in(paths):
+            gathered.add(manifest)
+    finally:
+        if collecting:
+            gc.enable()
+    services = gathered.of(Service)
+    if need_service and not services:
+        names = some("<stdin>" if path == "-" else path for path in paths)
+        raise InputError(printable(f"{names}: no Service found (other kinds are ignored)"))
+    return Snapshot(
+        services=services,
+        slices=gathered.slices(),
+        node=_our_node(gathered.of(Node), node_name),
+        service_cidrs=gathered.of(ServiceCidr),
+    )
+
+
+def _warn(message: str) -> None:
+    log.warning("%s", printable(message))
+
+
+class _Gathered:
+    def __init__(self) -> None:
+        self._objects: dict[tuple[type, str], Decoded] = {}
+        self._already_mirrored: set[str | None] = set()
+        self._unknown: set[tuple[str, str]] = set()
+
+    def add(self, manifest: Manifest) -> None:
+        try:
+            found = _decode(manifest)
+        except Refused as error:
+            raise manifest.source.error(manifest.line, f"{_title(manifest)}: {error}", error.path) from None
+        for field in unknown_fields(manifest.kind, manifest.body):
+            if (manifest.kind, field) not in self._unknown:
+                self._unknown.add((manifest.kind, field))
+                _warn(f"{manifest.origin}: {_title(manifest)}: unknown field {field} is ignored")
+        earlier = self._objects.get((type(found), found.id))
+        if earlier and replace(earlier, origin=found.origin) != found:
+            _warn(f"{found.origin}: {_title(manifest)} replaces the different one at {earlier.origin}")
+        self._objects[type(found), found.id] = found
+        if isinstance(found, Slice):
+            labels = manifest.body["metadata"].get("labels") or {}
+            if labels.get(_MANAGED_BY) == _MIRRORING_CONTROLLER:
+                self._already_mirrored.add(found.service)
+
+    def of(self, kind: type[T]) -> list[T]:
+        return [found for found in self._objects.values() if isinstance(found, kind)]
+
+    def slices(self) -> list[Slice]:
+        slices = self.of(Slice)
+        served = {found.service for found in slices}
+        for source in self.of(Mirror):
+            if source.id in self._already_mirrored or not source.slices:
+                continue
+            title = f"{source.origin}: Endpoints {source.id}"
+            if reason := self._why_not_mirrored(source):
+                if source.id not in served:
+                    _warn(f"{title} is not used, as a cluster would not mirror it: {reason}")
+                continue
+            if source.left_out:
+                _warn(
+                    f"{title}: only {MAX_SUBSET:,} addresses of a subset count; {source.left_out:,} left out"
+                )
+            slices += [replace(found, origin=source.origin) for found in source.slices]
+        return slices
+
+    def _why_not_mirrored(self, source: Mirror) -> str | None:
+        service = self._objects.get((Service, source.id))
+        if not isinstance(service, Service):
+            return "no Service has its name"
+        if service.has_selector:
+            return "its Service has a selector; add the Service's EndpointSlices to the input"
+        return "it is labelled skip-mirror, or is a leader lock" if source.opted_out else None
+
+
+def _title(manifest: Manifest) -> str:
+    metadata = manifest.body.get("metadata")
+    if not isinstance(metadata, dict) or not isinstance(name := metadata.get("name"), str):
+        return manifest.kind
+    scoped = manifest.kind not in ("Node", "ServiceCIDR")
+    scope = f"{str(metadata.get('namespace') or 'default')[:64]}/" if scoped else ""
+    return f"{manifest.kind} {scope}{name[:64]}"
+
+
+def _decode(manifest: Manifest) -> Decoded:
+    kind, body = manifest.kind, manifest.body
+    validate.check_metadata(kind, body)
+    try:
+        raw = msgspec.json.encode(body)
+    except UnicodeError:
+        raise Refused((), "it holds an escape that is not a Unicode character") from None
+    if kind == "Endpoints":
+        return mirror(body, raw, manifest.origin)
+    found = decode(cast(ObjectKind, kind), raw, manifest.origin)
+    if isinstance(found, Unusable):
+        refusal = Refused.from_decoder(found.reason)
+        if kind == "Service" and not refusal.path:  # the types are right, so a value is wrong
+            validate.check_service_addresses(body)
+        raise refusal
+    if isinstance(found, Service):
+        if found.problems:
+            validate.check_service_addresses(body)
+        validate.check_service(found, body)
+    elif isinstance(found, Slice):
+        validate.check_slice(found, body)
+    if isinstance(found, Service | Slice) and found.problems:
+        raise Refused((), found.problems[0])
+    return found
+
+
+def _our_node(nodes: list[Node], name: str) -> Node | None:
+    """The one with our name. A lone Node also counts, unless --hostname-override asked for another."""
+    for node in nodes:
+        if node.id == name:
+            return node
+    if len(nodes) == 1 and name == default_node_name():
+        return nodes[0]
+    if nodes:
+        names = some(node.id for node in nodes)
+        _warn(
+            f"the input has {plural(len(nodes), 'Node')} ({names}) but not {name}; pick one with --hostname-override"
+        )
+    return None

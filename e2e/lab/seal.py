@@ -79,7 +79,7 @@ def _init(command: list[str]) -> int:
     except OSError as error:
         sys.exit(f"cannot run {command[0]}: {error.strerror}")
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The terminal sends it to the command too.
-    signal.signal(signal.SIGTERM, lambda number, _: os.kill(child, number))
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     while True:
         pid, status = os.wait()
         if pid == child:

@@ -79,8 +79,9 @@ class ConfigFile:
 def _suggest(field: str) -> str:
     from difflib import get_close_matches
 
-    close = get_close_matches(field[:100], [*BY_FIELD, *_SECTIONS], 1, 0.8)
-    return f"; did you mean {close[0]}?" if close else ""
+    known = {name.lower(): name for name in (*BY_FIELD, *_SECTIONS)}
+    close = get_close_matches(field[:100].lower(), known, 1, 0.8)
+    return f"; did you mean {known[close[0]]}?" if close else ""
 
 
 def write_config(path: str, chosen: Mapping[str, Any]) -> None:

@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from kpx.documents.scalars import real_number
 from kpx.documents.tree import MAX_DEPTH, Document, Located, Malformed, too_deep
 
 _SPACE = re.compile(r"[ \t\r\n]*")
-_decode = json.JSONDecoder().raw_decode
+_decode = json.JSONDecoder(parse_float=real_number, parse_constant=str).raw_decode
 
 
 def parse_json(text: str) -> list[Document]:

@@ -3,6 +3,7 @@
 PyYAML's own rules differ: it reads 1:2:3:4:5:6:7:8 as a base-60 number and 2024-01-01 as a date.
 """
 
+import math
 import re
 
 Scalar = str | int | float | bool | None
@@ -26,11 +27,13 @@ def resolve(text: str) -> Scalar:
     digits = text.replace("_", "")
     if match := _INTEGER.fullmatch(digits):
         return int(digits, 8 if match["octal"] else 0)
-    if _FLOAT.fullmatch(digits):
-        number = float(digits)
-        # On its way to the API a value passes through JSON, where 80.0 is written 80.
-        return int(number) if number.is_integer() else number
-    return text
+    return real_number(digits) if _FLOAT.fullmatch(digits) else text
+
+
+def real_number(text: str) -> Scalar:
+    """kubectl sends 80.0 as 80. What JSON cannot hold stays text: it would otherwise turn into null."""
+    number = float(text)
+    return text if not math.isfinite(number) else int(number) if number.is_integer() else number
 
 
 def as_key(value: Scalar) -> str:

@@ -19,6 +19,15 @@ _BOMS = (
 )
 _LOOKS_LIKE_JSON = re.compile(r'\s*\{\s*"')
 
+# What pasting and templating leave in a file. Looked for only near a syntax error, to name its cause.
+_DEBRIS = (
+    (re.compile(r"^ *\t", re.MULTILINE), "indent with spaces, not tabs"),
+    (re.compile(r"^ *```", re.MULTILINE), "remove the Markdown fence"),
+    (re.compile(r"^ *(//|/\*)", re.MULTILINE), "comments start with #"),
+    (re.compile("\xa0"), "replace the no-break space (U+00A0) with a plain one"),
+    (re.compile(r"\{\{"), "render the template first"),
+)
+
 
 def read_file(path: str, limit: int) -> bytes:
     try:
@@ -54,7 +63,13 @@ class Source:
         try:
             yield from (document for document in self._parse() if document.value is not None)
         except Malformed as error:
-            raise InputError(printable(f"{self.name}:{error.line}:{error.column}: {error.reason}")) from None
+            reason = error.reason + self.hint(error.line)
+            raise InputError(printable(f"{self.name}:{error.line}:{error.column}: {reason}")) from None
+
+    def hint(self, line: int) -> str:
+        """The likely cause of a fault on or just above that line, to append to a message."""
+        near = "\n".join(text[:500] for text in self._text.split("\n", line)[max(line - 3, 0) : line])
+        return next((f"; {advice}" for pattern, advice in _DEBRIS if pattern.search(near)), "")
 
     def error(self, line: int, reason: str, path: Sequence[str | int] = ()) -> InputError:
         """Points at the field `path` of the mapping that starts on `line`."""

@@ -30,11 +30,11 @@ def parse_yaml(text: str) -> Iterator[Document]:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         line, column = (mark.line + 1, mark.column + 1) if mark else (1, 1)
+        if "nesting depth" in str(error.problem):  # newer libyaml has a limit too, and looks ahead
+            raise too_deep(line, column) from None
         reason = f"{error.problem} {error.context or ''}".strip()
         if error.context_mark and error.context_mark.line + 1 != line:
             reason += f" that starts on line {error.context_mark.line + 1}"
-        if "\t" in "".join(text.split("\n", line)[line - 1 : line])[: column + 1]:
-            reason += "; indent with spaces, not tabs"
         raise Malformed(line, column, f"not valid YAML: {reason}") from None
     except yaml.reader.ReaderError as error:
         before = text[: max(text.find(chr(error.character)), 0)]
@@ -99,7 +99,7 @@ class _Builder:
             key = self._value(event, depth + 1)
             if type(key) is not str:
                 if isinstance(key, dict | list):
-                    raise Malformed(*_at(event), "a key must be text; is this a template not yet rendered?")
+                    raise Malformed(*_at(event), "a key must be text")
                 key = as_key(key)
             value = self._value(self._next(), depth + 1)
             if key == "<<" and not getattr(event, "style", None):

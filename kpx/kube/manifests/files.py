@@ -2,7 +2,10 @@
 
 import os
 import sys
+import unicodedata
 from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from kpx.documents.source import Source, read_file, read_stream
@@ -19,7 +22,6 @@ API_VERSIONS = {
     "ServiceCIDR": "networking.k8s.io/v1",
 }
 _SAME_SHAPE = {("ServiceCIDR", "networking.k8s.io/v1beta1")}
-_BY_LOWER_CASE = {kind.lower(): kind for kind in API_VERSIONS}
 
 
 class Manifest(NamedTuple):
@@ -66,6 +68,14 @@ def _directory(path: str) -> list[str]:
     raise InputError(printable(f"{path}: holds no .yaml, .yml or .json file (subdirectories are not read)"))
 
 
+@lru_cache(maxsize=256)
+def _meant(kind: str) -> str | None:
+    """The kind of ours that this is or misspells: ignoring a "Servce" would silently lose it."""
+    ours = {name.lower(): name for name in API_VERSIONS}
+    close = get_close_matches(unicodedata.normalize("NFKC", kind).lower().strip(), ours, 1, 0.85)
+    return ours[close[0]] if close else None
+
+
 def _unpack(
     source: Source, value: Any, line: int, implied: tuple[str, Any] = ("", None)
 ) -> Iterator[Manifest]:
@@ -77,18 +87,18 @@ def _unpack(
                 yield from _unpack(source, item, line, implied)
         return
     if not isinstance(value, dict):
-        raise source.error(line, f"expected a Kubernetes object, found {repr(value)[:40]}")
+        raise source.error(line, f"expected a Kubernetes object, found {repr(value)[:40]}{source.hint(line)}")
     kind, version = value.get("kind") or implied[0], value.get("apiVersion") or implied[1]
     if not kind or not isinstance(kind, str):
         raise source.error(line, "the object has no kind; is the file a manifest, and is it whole?")
-    if kind.endswith("List") and "items" in value:
+    if kind.endswith("List") and ("items" in value or kind.removesuffix("List") in API_VERSIONS):
         metadata = value.get("metadata")
         if isinstance(metadata, dict) and metadata.get("continue"):
             raise source.error(line, "this is one page of a longer list; fetch it without a limit")
-        if not isinstance(value["items"], list | None):
+        if not isinstance(value.get("items"), list | None):
             raise source.error(line, "items must be a list", ["items"])
-        yield from _unpack(source, value["items"] or [], line, (kind.removesuffix("List"), version))
-    elif known := _BY_LOWER_CASE.get(kind.lower()):
+        yield from _unpack(source, value.get("items") or [], line, (kind.removesuffix("List"), version))
+    elif known := _meant(kind[:64]):
         wanted = API_VERSIONS[known]
         group = version.rpartition("/")[0] if isinstance(version, str) else ""
         if group not in ("", "core", wanted.rpartition("/")[0]):

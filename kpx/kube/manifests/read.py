@@ -16,7 +16,7 @@ from kpx.kube.manifests.fields import unknown_fields
 from kpx.kube.manifests.files import Manifest, manifests_in
 from kpx.kube.manifests.mirror import MAX_SUBSET, Mirror, mirror
 from kpx.kube.manifests.validate import Refused
-from kpx.kube.objects import Node, ObjectKind, Service, ServiceCidr, Slice, Snapshot, Unusable
+from kpx.kube.objects import HEADLESS_LABEL, Node, ObjectKind, Service, ServiceCidr, Slice, Snapshot, Unusable
 from kpx.text import plural, printable, some
 
 log = logging.getLogger(__name__)
@@ -59,6 +59,7 @@ class _Gathered:
     def __init__(self) -> None:
         self._objects: dict[tuple[type, str], Decoded] = {}
         self._already_mirrored: set[str | None] = set()
+        self._labelled_headless: dict[str, bool] = {}
         self._unknown: set[tuple[str, str]] = set()
 
     def add(self, manifest: Manifest) -> None:
@@ -76,6 +77,7 @@ class _Gathered:
         self._objects[type(found), found.id] = found
         if isinstance(found, Slice):
             labels = manifest.body["metadata"].get("labels") or {}
+            self._labelled_headless[found.id] = HEADLESS_LABEL in labels
             if labels.get(_MANAGED_BY) == _MIRRORING_CONTROLLER:
                 self._already_mirrored.add(found.service)
 
@@ -83,7 +85,7 @@ class _Gathered:
         return [found for found in self._objects.values() if isinstance(found, kind)]
 
     def slices(self) -> list[Slice]:
-        slices = self.of(Slice)
+        slices = [found for found in self.of(Slice) if self._is_watched(found)]
         served = {found.service for found in slices}
         for source in self.of(Mirror):
             if source.id in self._already_mirrored or not source.slices:
@@ -99,6 +101,15 @@ class _Gathered:
                 )
             slices += [replace(found, origin=source.origin) for found in source.slices]
         return slices
+
+    def _is_watched(self, found: Slice) -> bool:
+        """A proxy never sees a cluster's slices that are labelled headless."""
+        if not self._labelled_headless[found.id]:
+            return True
+        service = self._objects.get((Service, found.service or ""))
+        if isinstance(service, Service) and not service.headless:
+            _warn(f"{found.origin}: EndpointSlice {found.id} is not used: it has the label {HEADLESS_LABEL}")
+        return False
 
     def _why_not_mirrored(self, source: Mirror) -> str | None:
         service = self._objects.get((Service, source.id))
@@ -152,8 +163,6 @@ def _our_node(nodes: list[Node], name: str) -> Node | None:
     if len(nodes) == 1 and name == default_node_name():
         return nodes[0]
     if nodes:
-        names = some(node.id for node in nodes)
-        _warn(
-            f"the input has {plural(len(nodes), 'Node')} ({names}) but not {name}; pick one with --hostname-override"
-        )
+        found = f"{plural(len(nodes), 'Node')} ({some(node.id for node in nodes)})"
+        _warn(f"the input has {found} but not {name}; pick one with --hostname-override")
     return None

@@ -37,7 +37,7 @@ class Refused(Exception):
 
 def check_metadata(kind: str, body: Body) -> None:
     metadata = body.get("metadata")
-    if not isinstance(metadata, dict) or not metadata.get("name"):
+    if not isinstance(metadata, dict) or metadata.get("name") in (None, ""):
         raise Refused(("metadata", "name"), "is missing")
     for field, value in (("name", metadata["name"]), ("namespace", metadata.get("namespace"))):
         if value is None or value == "":

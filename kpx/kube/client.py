@@ -5,7 +5,9 @@ Built on http.client: importing urllib3 or `kubernetes` would be a large part of
 
 import http.client
 import ssl
+import threading
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import NamedTuple
@@ -48,10 +50,21 @@ class Client:
         self.route = Route(self.url, proxy_for(self.url, cluster.proxy_url))
         self.credentials = Credentials(access)
         self.outage = Outage()
+        self._answers: Counter[str] = Counter()
+        self._lock = threading.Lock()
 
     def targets(self) -> tuple[bytes, ...]:
         """Where connections go (a proxy, if there is one). Only the first call may wait for DNS."""
         return self.route.targets()
+
+    def requests(self) -> dict[tuple[str, str], int]:
+        """Counts by status code and host, labelled as in client-go's rest_client_requests_total."""
+        with self._lock:
+            return {(code, self.url.authority): count for code, count in self._answers.items()}
+
+    def count(self, code: str) -> None:
+        with self._lock:
+            self._answers[code] += 1
 
     def call(self, request: Request) -> bytes:
         """One request on a connection of its own."""
@@ -140,6 +153,7 @@ class Connection:
             self._resend()
             self._response = self._http.getresponse()
         response = self._response
+        self._client.count(str(response.status))
         if response.status < 300:
             return response
         status = Status.parse(_body(response))
@@ -157,12 +171,14 @@ class Connection:
             yield
         except ssl.SSLCertVerificationError as error:
             self.close()
+            self._client.count("<error>")
             raise ApiError(
                 f"cannot verify the certificate of {server} ({error.verify_message}): "
                 "check the kubeconfig's certificate-authority and tls-server-name"
             ) from None
         except (OSError, ValueError, http.client.HTTPException, zlib.error) as error:
             self.close()
+            self._client.count("<error>")
             raise ApiError(
                 f"cannot reach the API server at {server} ({_cause(error)}): "
                 "check that it is up, and the address in --kubeconfig or --master"

@@ -7,11 +7,11 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
+from kpx.documents.source import Source, read_file
 from kpx.errors import InputError, KpxError
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 MAX_FILE_BYTES = 16 << 20
-MAX_DEPTH = 64
 
 
 class Cluster(Struct, rename="kebab"):
@@ -132,34 +132,9 @@ def _anchor(section: Struct, directory: str, *fields: str) -> None:
 
 
 def _read(path: Path) -> _File:
+    source = Source(str(path), read_file(str(path), MAX_FILE_BYTES))
+    document = next(source.documents(), None)
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read kubeconfig {path}: {error.strerror}; check --kubeconfig") from None
-    try:
-        if len(data) > MAX_FILE_BYTES:
-            raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
-        return msgspec.convert(_parse(data) or {}, _File)
+        return msgspec.convert(document.value if document else {}, _File)
     except ValueError as error:
         raise InputError(f"{path} is not a usable kubeconfig: {error}") from None
-
-
-def _parse(data: bytes) -> object:
-    try:
-        return msgspec.json.decode(data)
-    except (ValueError, RecursionError):
-        import yaml
-
-    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    try:
-        depth = 0
-        for event in yaml.parse(data, loader):  # libyaml's composer recurses without a limit
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_DEPTH:
-                raise yaml.YAMLError
-        return yaml.load(data, loader)
-    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
-        # The parser's own message quotes the line, which may hold a token.
-        mark = getattr(error, "problem_mark", None)
-        raise ValueError("malformed YAML" + (f" at line {mark.line + 1}" if mark else "")) from None

@@ -248,7 +248,7 @@ def test_an_error_names_its_cause_and_no_credential(server, write, user, cluster
 )
 def test_a_bad_kubeconfig_is_one_line_that_names_the_file(tmp_path, text):
     (tmp_path / "bad").write_text(text)
-    with pytest.raises(InputError, match=r"\A.*/bad .*\Z") as raised:
+    with pytest.raises(InputError, match=r"\A.*/bad[ :].*\Z") as raised:
         connect(str(tmp_path / "bad"), "")
     assert "s3cret" not in str(raised.value)
 
@@ -260,3 +260,14 @@ def test_the_common_path_imports_no_heavy_library(write):
         "print({'kubernetes', 'urllib3', 'requests'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code, write({"token": "t"})]) == b"set()\n"
+
+
+def test_requests_are_counted_by_status(server, write):
+    client = connect(write(), "")
+    server.script(reply({}), refuse(503), reply({}, missing=1))
+    client.call(PING)
+    for _ in range(2):
+        with pytest.raises(KpxError):
+            client.call(PING)
+    host = f"127.0.0.1:{server.port}"
+    assert client.requests() == {("200", host): 2, ("503", host): 1, ("<error>", host): 1}

@@ -1,0 +1,184 @@
+"""The API server is away, overloaded, forgetful or cut off."""
+
+import signal
+import threading
+import time
+from itertools import pairwise
+
+import pytest
+
+from e2e.faults.scene import (
+    DOOMED,
+    STEADY,
+    WEB,
+    A,
+    B,
+    C,
+    answers,
+    change_everything,
+    health,
+    metric,
+    reaches,
+    sees_every_change,
+    service,
+    unharmed,
+)
+from e2e.lab import objects
+from e2e.lab.addresses import API_SERVER
+from e2e.lab.controlplane import PORT
+from e2e.lab.probe import TIMEOUT, probe
+from e2e.lab.wait import SLOWDOWN, until
+
+pytestmark = [pytest.mark.usefixtures("scene"), pytest.mark.slow_in_vm]
+
+
+@pytest.fixture
+def relayed(start_proxy, relay):
+    proxy = start_proxy(kubeconfig=relay.kubeconfig)
+    until(lambda: len(relay.watches()) == 4, "all four watches")
+    return proxy
+
+
+def test_the_last_rules_serve_through_an_outage_and_a_start_during_it(net, cluster, start_proxy):
+    proxy = start_proxy()
+    with unharmed(net):
+        cluster.stop()
+        until(lambda: "cannot reach the API server" in proxy.logs(), "the outage to be logged")
+        assert health(net.node, "/livez") == 200
+        proxy.stop(signal.SIGKILL)
+        proxy.start(wait=False)
+        until(lambda: "cannot reach the API server" in proxy.logs(), "the outage to be logged")
+        until(lambda: health(net.node, "/readyz") == 503, "kpx to say that it is not ready")
+        cluster.start()
+        change_everything(cluster)
+        sees_every_change(net)
+    assert proxy.logs().count("cannot reach the API server") == 1
+
+
+def test_a_running_kpx_follows_a_restarted_api_server(net, cluster, start_proxy):
+    proxy = start_proxy()
+    with unharmed(net):
+        cluster.restart()
+        change_everything(cluster)
+        sees_every_change(net)
+    assert proxy.logs().count("cannot reach the API server") == 1
+
+
+def test_server_errors_are_retried_with_jitter_and_the_watch_resumes(net, cluster, relay, relayed):
+    def refused():
+        return [call.time for call in relay.calls if call.refusal and call.resource == "services"]
+
+    with unharmed(net):
+        relay.refuse(503)
+        change_everything(cluster)
+        until(lambda: len(refused()) >= 4, "four attempts")
+        assert answers(net, DOOMED)
+        relay.fault = None
+        sees_every_change(net)
+    assert all(later - earlier >= 0.05 for earlier, later in pairwise(refused()))
+    assert len(relay.lists("services")) == len(relay.lists("endpointslices")) == 1
+    assert relayed.logs().count("(503)") == 1
+
+
+def test_a_429_is_not_retried_before_the_time_it_asks(net, cluster, relay, relayed):
+    def calls():
+        return [call for call in relay.calls if call.resource == "services"]
+
+    with unharmed(net):
+        relay.refuse(429, retry_after=2)
+        change_everything(cluster)
+        until(lambda: calls()[-1].refusal, "a refused request")
+        relay.fault = None
+        sees_every_change(net)
+    assert all(b.time - a.time >= 2 for a, b in pairwise(calls()) if a.refusal)
+
+
+def test_a_410_inside_the_stream_leads_to_a_list_that_removes_what_vanished(net, cluster, relay, relayed):
+    def forget(call):
+        call.gone = call.is_watch and len(relay.lists(call.resource)) == 1
+
+    with unharmed(net):
+        relay.refuse(503)
+        change_everything(cluster)
+        relay.fault = forget
+        sees_every_change(net)
+    assert len(relay.lists("services")) == len(relay.lists("endpointslices")) == 2
+
+
+def test_a_list_whose_continue_token_expires_is_not_applied(net, cluster, relay, relayed):
+    def expire(call, status=410):
+        call.refusal = status if "continue" in call.query else 0
+        if not call.is_watch:
+            call.query["limit"] = "2"  # "steady" sorts after the first page
+
+    with unharmed(net):
+        relayed.stop()
+        change_everything(cluster)
+        relay.fault = expire
+        relayed.start(wait=False)
+        until(lambda: sum(c.refusal > 0 and c.resource == "services" for c in relay.calls) >= 4, "retries")
+        assert answers(net, DOOMED)
+        assert health(net.node, "/readyz") == 503
+        relay.fault = lambda call: expire(call, 0)
+        sees_every_change(net)
+
+
+def test_an_event_cut_in_half_is_fetched_again(net, cluster, relay, relayed):
+    with unharmed(net):
+        for call in relay.watches():
+            call.cut_next = True
+        change_everything(cluster)
+        sees_every_change(net)
+    assert "cut in the middle of an event" in relayed.logs()
+    assert len(relay.lists("services")) == 1
+
+
+def test_a_watch_that_goes_silent_is_replaced_within_45_seconds(net, cluster, relay, relayed):
+    with unharmed(net):
+        for call in relay.watches():
+            call.silent = True
+        began = time.monotonic()
+        cluster.apply(*service("web", WEB, B))
+        until(lambda: metric(net.node, "kpx_watch_age_seconds") > 4, "the watch age to show it")
+        assert probe(net.pod1, f"{WEB}:80", timeout=10 * TIMEOUT).endpoint == f"{A}:8080"
+        until(lambda: "went silent" in relayed.logs(), "kpx to notice", 45 + 10 * SLOWDOWN)
+        reaches(net, WEB, B)
+    assert time.monotonic() - began > 5  # the fault was real: nothing closed the connection
+
+
+@pytest.mark.parametrize("late", ["services", "endpointslices"])
+def test_nothing_is_programmed_until_both_lists_are_whole(net, relay, start_proxy, late):
+    release = threading.Event()
+
+    def hold_second_page(call):
+        if call.resource == late and not call.is_watch:
+            call.query["limit"] = "2"
+            if "continue" in call.query:
+                release.wait(120)
+
+    relay.fault = hold_second_page
+    proxy = start_proxy(kubeconfig=relay.kubeconfig, wait=False)
+    until(lambda: len(relay.watches()) == 3, "the other three lists")
+    for _ in range(10):
+        assert probe(net.pod1, f"{DOOMED}:80", timeout=10 * TIMEOUT).kind == "passed"
+        assert health(net.node, "/readyz") == 503
+    assert "kpx" not in net.node.run("nft", "list", "tables").stdout
+    release.set()
+    proxy.wait_ready()
+    assert answers(net, STEADY)
+
+
+@pytest.mark.parametrize("claim", ["externalIP", "balancer", "source-ranges"])
+def test_a_service_that_claims_the_api_servers_address_does_not_cut_kpx_off(net, cluster, start_proxy, claim):
+    fields = {"externalIPs": [API_SERVER]} if claim == "externalIP" else {"ingress": [{"ip": API_SERVER}]}
+    if claim == "source-ranges":
+        fields["loadBalancerSourceRanges"] = ["198.18.0.0/16"]
+    proxy = start_proxy()
+    with unharmed(net):
+        cluster.apply(objects.service("thief", "10.96.1.9", [{"port": PORT}], **fields))
+        cluster.apply(*service("web", WEB, B))
+        until(lambda: "default/thief" in proxy.logs(), "the claim to be reported")
+        reaches(net, WEB, B)
+        proxy.restart(signal.SIGKILL)  # so it needs a new connection, through the rules that it left
+        cluster.apply(*service("thief", "10.96.1.9", C))
+        reaches(net, "10.96.1.9", C)

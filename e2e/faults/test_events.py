@@ -1,0 +1,89 @@
+"""Findings as Events, against the real API server."""
+
+import signal
+import sys
+
+import pytest
+
+from e2e.faults.scene import WEB, A, B, reaches, service
+from e2e.lab import objects
+from e2e.lab.api import path_of
+from e2e.lab.process import Process
+from e2e.lab.seal import ROOT
+from e2e.lab.wait import until
+
+pytestmark = pytest.mark.slow_in_vm
+NODES = 1000
+
+
+def mismatch(cluster):
+    """Returns the uid of a Service whose port is unnamed while its slice's is not."""
+    ports = [{"name": "mysql", "port": 3306}]
+    cluster.apply(
+        objects.endpoint_slice("db", [A], ports), objects.service("db", "10.96.1.7", [{"port": 3306}])
+    )
+    return cluster.get("Service", "db")["metadata"]["uid"]
+
+
+def events_of(cluster, uid):
+    return [event for event in cluster.items("Event") if event["involvedObject"].get("uid") == uid]
+
+
+def test_kubectl_describe_shows_a_finding_with_only_kube_proxys_role(
+    net, cluster, relay, account, start_proxy, tmp_path
+):
+    user = account("proxier")
+    user.bind("system:node-proxier")
+    proxy = start_proxy(kubeconfig=relay.write_kubeconfig(tmp_path / "config", {"token": user.token()}))
+    uid = mismatch(cluster)
+    until(lambda: any("mysql" in event["message"] for event in events_of(cluster, uid)), "the Event")
+    kubectl = ["kubectl", f"--kubeconfig={cluster.kubeconfig}", f"--cache-dir={tmp_path}"]
+    shown = net.switch.run(*kubectl, "describe", "service", "db").stdout.partition("Events:")[2]
+    assert "Warning" in shown
+    assert "mysql" in shown
+    proxy.restart()
+    until(lambda: any(call.status == 409 for call in relay.calls), "the new process to find the Event there")
+    assert sum("mysql" in event["message"] for event in events_of(cluster, uid)) == 1
+
+
+def test_without_the_permission_a_finding_is_only_logged(net, cluster, account, start_proxy, tmp_path):
+    user = account("no-events")
+    user.allow(["list", "watch"], "services", "endpointslices", "nodes")
+    proxy = start_proxy(kubeconfig=cluster.write_kubeconfig(tmp_path / "config", {"token": user.token()}))
+    uid = mismatch(cluster)
+    until(lambda: "missing permission to create events" in proxy.logs(), "the refusal to be logged")
+    cluster.apply(*service("web", WEB, B))
+    reaches(net, WEB, B)
+    assert "mysql" in proxy.logs()
+    assert not events_of(cluster, uid)
+
+
+@pytest.fixture
+def many_nodes(cluster):
+    for n in range(NODES - 1):
+        cluster.request(
+            "POST", path_of("Node"), {"metadata": {"name": f"crowd-{n}", "labels": {"crowd": ""}}}
+        )
+    yield
+    cluster.request("DELETE", path_of("Node") + "?labelSelector=crowd")
+
+
+@pytest.mark.proxies("nftables")  # no back end takes part
+@pytest.mark.usefixtures("many_nodes")
+def test_a_thousand_nodes_make_one_event_and_no_write_storm(net, cluster, relay, tmp_path):
+    def calls(resource):
+        return [call for call in relay.calls if call.resource == resource and call.status]
+
+    uid = mismatch(cluster)
+    argv = [sys.executable, "-m", "e2e.faults.crowd", relay.kubeconfig, str(NODES), "default/db", uid]
+    crowd = Process(net.remote, argv, tmp_path / "log", {"PYTHONPATH": str(ROOT)})
+    try:
+        until(lambda: len(calls("nodes")) == NODES, "every node to count the nodes", 120)
+        crowd.signal(signal.SIGUSR1)
+        until(lambda: len(calls("events")) >= 40, "forty requests")
+    finally:
+        crowd.stop()
+    [event] = events_of(cluster, uid)
+    assert (event["type"], event["count"]) == ("Warning", 1)
+    assert sum(call.method != "GET" for call in calls("events")) < NODES / 20
+    assert len(calls("events")) < NODES / 4

@@ -7,6 +7,8 @@ from msgspec import Struct
 
 from kpx.net import PROTOCOL_NAMES, Cidr, Family, family_of, format_target, make_target
 
+MAX_TARGETS = 32768  # in one pool
+
 
 class Key(NamedTuple):
     """What a packet is aimed at. A NodePort has its family's all-zero address."""
@@ -86,6 +88,26 @@ class NodeRules(Struct, frozen=True):
     masquerade_all: bool = False
     masquerade_bit: int = 14
     node_port_addresses: tuple[bytes, ...] = ()
+    host_addresses: frozenset[bytes] = frozenset()  # on the node's links, except kpx's own link
     service_cidrs: tuple[Cidr, ...] = ()  # unallocated addresses in them are dropped
     api_servers: tuple[bytes, ...] = ()  # targets that the node must always be able to reach
     count_traffic: bool = False
+
+
+class HealthCheck(Struct, frozen=True):
+    """What a Service's healthCheckNodePort answers."""
+
+    port: int
+    local_endpoints: dict[Family, int]  # ready ones, for each family that the Service has
+
+
+class Traffic(Struct, frozen=True):
+    """One Service port's totals since kpx started. Only IPVS knows the last three."""
+
+    service: str
+    port_name: str
+    protocol: int
+    connections: int
+    active: int | None = None
+    bytes_in: int | None = None
+    bytes_out: int | None = None

@@ -1,0 +1,96 @@
+"""What the settings, the Node object and the host mean for every Service."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from kpx.config.settings import Mode, Settings
+from kpx.frontend import NodeRules, PodMatch, Scheduler
+from kpx.kube.objects import Node
+from kpx.net import FAMILIES, Cidr, Family, family_of, is_link_local, is_loopback, outermost
+
+UNSUPPORTED: dict[Mode, Scheduler] = {"nftables": Scheduler.LEAST_CONNECTIONS, "ipvs": Scheduler.RANDOM}
+
+
+class Host(Struct, frozen=True):
+    """The machine as it is now. `addresses` is None when planning for a node from elsewhere."""
+
+    families: tuple[Family, ...] = FAMILIES
+    addresses: frozenset[bytes] | None = None
+    routed_from: tuple[bytes, ...] = ()  # each default route's source: the primary addresses without a Node
+    api_servers: tuple[bytes, ...] = ()
+
+
+class NodeView(Struct, frozen=True):
+    """All that planning a Service needs to know of the node. When it changes, all are planned again."""
+
+    name: str
+    zone: str = ""
+    addresses: tuple[bytes, ...] = ()  # the primary one of each family
+    families: tuple[Family, ...] = FAMILIES
+    mode: Mode = "nftables"
+    proxy_name: str = ""
+    scheduler: Scheduler | None = None
+
+
+def primary_addresses(settings: Settings, node: Node | None, host: Host) -> tuple[bytes, ...]:
+    known = node.addresses if node and node.addresses else host.routed_from
+    primary: dict[Family, bytes] = {}
+    for address in (settings.bind_address, *known):
+        if address and any(address):
+            primary.setdefault(family_of(address), address)
+    return tuple(primary.values())
+
+
+def node_view(settings: Settings, node: Node | None, host: Host) -> NodeView:
+    return NodeView(
+        name=settings.node_name,
+        zone=node.zone if node else "",
+        addresses=primary_addresses(settings, node, host),
+        families=host.families,
+        mode=settings.mode,
+        proxy_name=settings.service_proxy_name,
+        scheduler=None if settings.scheduler == UNSUPPORTED[settings.mode] else settings.scheduler,
+    )
+
+
+def node_rules(settings: Settings, node: Node | None, host: Host, service_cidrs: Iterable[Cidr]) -> NodeRules:
+    return NodeRules(
+        families=host.families,
+        pods=_pod_match(settings, node),
+        masquerade_all=settings.masquerade_all,
+        masquerade_bit=settings.masquerade_bit,
+        node_port_addresses=_node_port_addresses(settings, node, host),
+        host_addresses=host.addresses or frozenset(),
+        # Beside another proxy, its Services' addresses would look unallocated.
+        service_cidrs=() if settings.service_proxy_name else outermost(list(service_cidrs)),
+        api_servers=host.api_servers,
+        count_traffic=settings.traffic_metrics,
+    )
+
+
+def _pod_match(settings: Settings, node: Node | None) -> PodMatch:
+    match settings.detect_local:
+        case "ClusterCIDR":
+            return PodMatch(cidrs=outermost(settings.cluster_cidrs))
+        case "NodeCIDR":
+            return PodMatch(cidrs=outermost(node.pod_cidrs if node else ()))
+        case "BridgeInterface":
+            return PodMatch(interface=settings.pod_bridge_interface)
+        case "InterfaceNamePrefix":
+            return PodMatch(interface=settings.pod_interface_prefix + "*")
+
+
+def _node_port_addresses(settings: Settings, node: Node | None, host: Host) -> tuple[bytes, ...]:
+    wanted = settings.node_port_addresses
+    if wanted == "primary":
+        wanted = tuple(map(Cidr.of, primary_addresses(settings, node, host)))
+    else:
+        # As in kube-proxy, a family for which no range is given is not narrowed.
+        named = {cidr.family for cidr in wanted}
+        wanted += tuple(Cidr(bytes(4 if f == 4 else 16), 0) for f in FAMILIES if f not in named)
+    present = host.addresses
+    if present is None:
+        present = frozenset((*(node.addresses if node else ()), *primary_addresses(settings, node, host)))
+    usable = (a for a in present if not is_loopback(a) and not (len(a) == 16 and is_link_local(a)))
+    return tuple(sorted(a for a in usable if any(cidr.covers(a) for cidr in wanted)))

@@ -1,0 +1,1 @@
+"""Back ends that put frontends into the kernel, and the netlink they share."""

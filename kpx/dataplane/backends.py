@@ -1,0 +1,53 @@
+"""Picks the back end for the settings, and removes what any of them made."""
+
+from contextlib import closing
+
+from kpx.config.settings import Settings
+from kpx.dataplane.addresses import ipvs_link
+from kpx.dataplane.interface import Dataplane, Source
+from kpx.dataplane.nftables.backend import Nftables
+from kpx.dataplane.nftables.kernel import Kernel
+from kpx.dataplane.nftables.layout import IP, LEDGER_TABLE, TABLE
+from kpx.dataplane.nftables.messages import Table
+from kpx.net import FAMILIES
+
+
+def for_reading(settings: Settings, source: Source = "cluster") -> Dataplane:
+    """Touches nothing, so it needs no privilege until the kernel is read."""
+    if settings.mode == "nftables":
+        return Nftables(source, settings.sync_period)
+    from kpx.dataplane.ipvs.backend import Ipvs
+
+    return Ipvs(source, settings)
+
+
+def for_writing(settings: Settings, source: Source) -> Dataplane:
+    """Hold the node lock first."""
+    inherits = settings.remove_kube_proxy_rules and ipvs_link() is not None
+    if settings.mode == "nftables" and (inherits or _present(LEDGER_TABLE)):
+        from kpx.dataplane.ipvs.backend import Ipvs
+
+        dataplane: Dataplane = Ipvs(source, settings)  # in this mode it only drains what IPVS still holds
+    else:
+        dataplane = for_reading(settings, source)
+    with closing(dataplane):
+        dataplane.check()
+    return dataplane
+
+
+def _present(name: str) -> list[Table]:
+    with Kernel() as kernel:
+        return [table for table in (Table(family, name) for family in FAMILIES) if kernel.has_table(table)]
+
+
+def remove_all(settings: Settings) -> list[str]:
+    """Returns a line for each thing removed."""
+    removed = []
+    if ledgers := _present(LEDGER_TABLE):
+        from kpx.dataplane.ipvs.cleanup import remove_ipvs
+
+        removed += remove_ipvs(settings.ipvs)
+    tables = _present(TABLE) + ledgers
+    with Kernel() as kernel:
+        kernel.commit([table.delete() for table in tables])
+    return removed + [f"table {IP[table.family]} {table.name}" for table in tables]

@@ -1,0 +1,73 @@
+"""What every back end offers."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from kpx.frontend import Frontend, Key, NodeRules, Pool, Traffic
+
+Source = Literal["cluster", "files"]
+Changes = Mapping[Key, Frontend | None]
+
+
+class Outcome(Struct):
+    refused: dict[Key, str] = {}  # these stay as they were, and the kernel's reason
+    reloaded: bool = False  # everything was written, not only the changes
+    inherited: set[Key] = set()  # on a reload, the frontends that the kernel held before
+
+
+class Difference(Struct, frozen=True):
+    """One way in which the kernel is not as desired. With no key, it is about the node-wide rules."""
+
+    change: Literal["missing", "extra", "changed"]
+    key: Key | None
+    service: str
+    details: tuple[str, ...] = ()
+
+
+class TargetTraffic(Struct):
+    connections: int = 0
+    active: int | None = None
+    bytes_in: int | None = None
+    bytes_out: int | None = None
+
+
+class Dataplane(Protocol):
+    """Creating one touches nothing. `render` and `shares` need no privilege."""
+
+    def check(self) -> None:
+        """Raise KpxError, with no rule changed, if this node cannot run the back end."""
+
+    def apply(self, rules: NodeRules, changes: Changes) -> Outcome:
+        """Program the changes. The first call replaces whatever an earlier run left.
+
+        Raises KpxError when nothing could be done; the same changes may be given again.
+        """
+
+    def tend(self) -> str | None:
+        """Cheap upkeep, called several times a second. Says how the kernel has drifted, if it has.
+
+        The next `apply` repairs the drift.
+        """
+
+    def finish(self) -> None:
+        """Complete the upkeep that a one-off run would otherwise leave undone."""
+
+    def close(self) -> None:
+        """Release sockets. The rules stay."""
+
+    def render(self, rules: NodeRules, frontends: Mapping[Key, Frontend]) -> Iterator[str]:
+        """What `apply` would program, as lines of text."""
+
+    def compare(self, rules: NodeRules, frontends: Mapping[Key, Frontend]) -> list[Difference]:
+        """Read the kernel, and list where it differs."""
+
+    def shares(self, rules: NodeRules, frontend: Frontend, pool: Pool) -> dict[bytes, float]:
+        """The fraction of new clients that each target of one of the frontend's pools gets."""
+
+    def traffic(self) -> Iterable[Traffic]:
+        """Totals for each Service port. Safe to call from one other thread."""
+
+    def target_traffic(self, rules: NodeRules, frontend: Frontend) -> dict[bytes, TargetTraffic]:
+        """The kernel's counters for each target; empty where it keeps none."""

@@ -1,0 +1,170 @@
+"""Writes frontends into the kernel: as changes to the live generation, or as a whole new one."""
+
+import errno
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from kpx.dataplane.interface import Changes
+from kpx.dataplane.netlink import NetlinkError
+from kpx.dataplane.nftables import library, statements
+from kpx.dataplane.nftables.edit import Applied, Edit
+from kpx.dataplane.nftables.kernel import Kernel
+from kpx.dataplane.nftables.layout import (
+    BASE_CHAINS,
+    DOORS,
+    IP,
+    MARKER_CHAIN,
+    TABLE,
+    generation_of,
+    unpack_key,
+    versioned,
+)
+from kpx.dataplane.nftables.marker import Marker, read_marker
+from kpx.dataplane.nftables.messages import Table
+from kpx.dataplane.nftables.skeleton import Skeleton
+from kpx.frontend import Frontend, Key
+from kpx.net import FAMILIES, Family
+
+Group = list[tuple[Key, Frontend | None]]
+
+# A transaction holds the namespace's nftables lock, and a page for each notification.
+_TRANSACTION_BYTES = 1 << 20
+_NOT_ONE_SERVICE = (errno.EPERM, errno.ENOMEM)
+
+
+def write(
+    kernel: Kernel, applied: Applied, changes: Changes, is_intact: Callable[[], bool]
+) -> dict[Key, str]:
+    """Commit the changes, each Service's all together. Returns those that the kernel refused."""
+    groups: dict[str, Group] = {}
+    for key, frontend in changes.items():
+        if owner := frontend or applied.frontends.get(key):
+            groups.setdefault(owner.service, []).append((key, frontend))
+    refused: dict[Key, str] = {}
+    limit = min(_TRANSACTION_BYTES, kernel.capacity // 4)
+
+    def commit(queue: Sequence[Group]) -> None:
+        start = 0
+        while start < len(queue):
+            edit, end = Edit(applied), start
+            while end < len(queue) and edit.size < limit:
+                for key, frontend in queue[end]:
+                    edit.set_frontend(key, frontend)
+                end += 1
+            try:
+                kernel.commit(edit.messages())
+            except NetlinkError as error:
+                if error.errno in _NOT_ONE_SERVICE or not is_intact():
+                    raise
+                if end - start == 1:
+                    refused.update((key, str(error)) for key, _ in queue[start])
+                else:  # halve until the culprit stands alone
+                    commit(queue[start : (start + end) // 2])
+                    commit(queue[(start + end) // 2 : end])
+            else:
+                edit.committed()
+            start = end
+
+    commit(list(groups.values()))
+    return refused
+
+
+def live_keys(kernel: Kernel) -> set[Key]:
+    keys = set()
+    for family in FAMILIES:
+        table = Table(family, TABLE)
+        if marker := read_marker(kernel, table):
+            for name in (f"{door}-frontends" for door in DOORS):
+                stored = kernel.elements(table, versioned(name, marker.number))
+                keys |= {unpack_key(family, name, element.key) for element in stored}
+    return keys
+
+
+class Staging:
+    """A generation built beside the live one. Packets see none of it until `go_live`, then all of it."""
+
+    def __init__(self, kernel: Kernel, skeletons: Mapping[Family, Skeleton]) -> None:
+        self._kernel, self._skeletons = kernel, skeletons
+        self._tables = [Table(family, TABLE) for family in skeletons]
+        present = [table for table in (Table(f, TABLE) for f in FAMILIES) if kernel.has_table(table)]
+        dormant = [table for table in present if kernel.is_dormant(table)]
+        kernel.commit([table.delete() for table in dormant])
+        self._old = {t: (list(kernel.chains(t)), kernel.sets(t)) for t in present if t not in dormant}
+        live = {marker.number for table in self._old if (marker := read_marker(kernel, table))}
+        self.generation = min({1, 2, 3} - live)
+        try:
+            self._discard_unfinished()
+            library.run(self._commands())
+        except (library.RulesRefused, NetlinkError):
+            if not self._old:
+                raise
+            # Something in the old tables may be in the way. Replacing them in the same
+            # transaction keeps them, should the cause lie elsewhere.
+            library.run(
+                "".join(f"delete table {IP[t.family]} {TABLE}\n" for t in self._old) + self._commands()
+            )
+            self._old = {}
+
+    def _commands(self) -> str:
+        return "".join(skeleton.text(self.generation) for skeleton in self._skeletons.values())
+
+    def _discard_unfinished(self) -> None:
+        """A load that was cut short may have left some of this generation."""
+        batch = []
+        for table, (chains, sets) in self._old.items():
+            batch += [table.flush_chain(name) for name in chains if generation_of(name) == self.generation]
+            batch += [table.delete_set(name) for name in sets if generation_of(name) == self.generation]
+            sets[:] = [name for name in sets if generation_of(name) != self.generation]
+        commit_in_parts(self._kernel, batch)
+
+    def is_intact(self) -> bool:
+        probe = versioned("addr-frontends", self.generation)
+        return all(self._kernel.has_set(table, probe) for table in self._tables)
+
+    def go_live(self, markers: Mapping[Family, Marker], applied: Applied) -> None:
+        """The base chains stay registered throughout, so established connections never stall."""
+        batch = [table.delete() for table in self._old if table not in self._tables]
+        for table in self._tables:
+            for name in BASE_CHAINS:
+                entry = statements.goto(versioned(name, self.generation))
+                batch += [table.flush_chain(name), table.add_rule(name, entry.code)]
+            batch += markers[table.family].messages(table)
+            # Another layout's base chains must stop acting at this same moment.
+            strays = self._strays(table, applied)
+            batch += [table.flush_chain(name) for name in strays if generation_of(name) is None]
+            applied.retired.update((table.family, name) for name in strays)
+        self._kernel.commit(batch)
+
+    def _strays(self, table: Table, applied: Applied) -> list[str]:
+        fixed = (versioned(name, self.generation) for name in self._skeletons[table.family].chains)
+        kept = {MARKER_CHAIN, *BASE_CHAINS, *fixed}
+        chains = self._old[table][0] if table in self._old else ()
+        return [name for name in chains if name not in kept and (table.family, name) not in applied.chains]
+
+    def discard_old(self, applied: Applied) -> None:
+        pins = {(family, chain.pins) for (family, _), chain in applied.chains.items()}
+        batch = [Table(family, TABLE).flush_chain(name) for family, name in applied.retired]
+        for table in self._tables:
+            sets = self._old[table][1] if table in self._old else ()
+            batch += [table.delete_set(name) for name in sets if (table.family, name) not in pins]
+        commit_in_parts(self._kernel, batch)
+
+
+def commit_in_parts(kernel: Kernel, batch: Sequence[bytes]) -> None:
+    """For messages that need to be in order, but not to take effect together."""
+    for start in range(0, len(batch), 1000):
+        kernel.commit(batch[start : start + 1000])
+
+
+def delete_chains(kernel: Kernel, retired: set[tuple[Family, str]], patience: Iterable[float] = ()) -> None:
+    """Those that are still busy stay in `retired` for the next call."""
+    for pause in (0, *patience):
+        time.sleep(pause)
+        try:
+            while part := list(retired)[:1000]:
+                kernel.commit([Table(family, TABLE).delete_chain(name) for family, name in part])
+                retired.difference_update(part)
+            return
+        except NetlinkError as error:
+            if error.errno != errno.EBUSY:
+                raise

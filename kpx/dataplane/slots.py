@@ -1,0 +1,100 @@
+"""A pool as a table of slots: the kernel picks a slot, so a target's share is its number of slots."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import lru_cache
+from hashlib import blake2b
+from math import gcd
+
+from kpx.frontend import MAX_TARGETS, Pool, Scheduler
+
+# Primes, as Maglev needs. Its table must not resize as endpoints come and go, so it never uses the first.
+HASH_SIZES = (251, 4093, 65521)
+_MAGLEV_SMALL_POOL = 400
+_WEIGHTED_SLOTS = 4096
+
+
+def is_hashed(scheduler: Scheduler | None, pool: Pool) -> bool:
+    return scheduler in (Scheduler.SOURCE_HASH, Scheduler.MAGLEV) and len(pool.targets) > 1
+
+
+def table(scheduler: Scheduler | None, pool: Pool) -> Sequence[bytes]:
+    if is_hashed(scheduler, pool):
+        return _maglev(pool) if scheduler == Scheduler.MAGLEV else _source_hash(pool)
+    if pool.weights is None:
+        return pool.targets
+    return _interleave(pool.targets, _counts(pool))
+
+
+def shares(scheduler: Scheduler | None, pool: Pool) -> dict[bytes, float]:
+    slots = table(scheduler, pool)
+    return {target: count / len(slots) for target, count in Counter(slots).items()}
+
+
+def lowest_terms(weights: Sequence[int]) -> list[int]:
+    unit = gcd(*weights)
+    return [weight // unit for weight in weights]
+
+
+def apportion(weights: Sequence[int], total: int) -> list[int]:
+    """Whole numbers in proportion to the weights that add up to `total`, none below 1."""
+    whole = sum(weights)
+    counts = [max(1, weight * total // whole) for weight in weights]
+    by_need = sorted(range(len(weights)), key=lambda i: counts[i] * whole - weights[i] * total)
+    spare = total - sum(counts)
+    for i in by_need[: max(spare, 0)]:
+        counts[i] += 1
+    while spare < 0 and (rich := [i for i in reversed(by_need) if counts[i] > 1][:-spare]):
+        for i in rich:
+            counts[i] -= 1
+        spare += len(rich)
+    return counts
+
+
+def keep_places(old: Sequence[bytes], targets: Sequence[bytes]) -> list[bytes]:
+    """The targets in an order that differs from `old` in as few slots as possible."""
+    wanted, size = set(targets), len(targets)
+    order = list(old[:size])
+    homeless = sorted(wanted.difference(order), reverse=True)
+    for slot in [slot for slot, target in enumerate(order) if target not in wanted]:
+        order[slot] = homeless.pop()
+    return order + homeless
+
+
+def _counts(pool: Pool) -> list[int]:
+    exact = lowest_terms(pool.weights or ())
+    limit = min(max(_WEIGHTED_SLOTS, 4 * len(exact)), MAX_TARGETS)
+    return exact if sum(exact) <= limit else apportion(exact, limit)
+
+
+def _interleave(targets: Sequence[bytes], counts: Sequence[int]) -> list[bytes]:
+    """Spread each target's slots evenly, so that round-robin does not send it a burst."""
+    places = [((n + 0.5) / count, t) for t, count in zip(targets, counts, strict=True) for n in range(count)]
+    return [target for _, target in sorted(places)]
+
+
+def _quotas(pool: Pool, size: int) -> list[int]:
+    return apportion(pool.weights or [1] * len(pool.targets), size)
+
+
+def _source_hash(pool: Pool) -> list[bytes]:
+    size = next((size for size in HASH_SIZES if size >= 16 * len(pool.targets)), HASH_SIZES[-1])
+    return [t for t, count in zip(pool.targets, _quotas(pool, size), strict=True) for _ in range(count)]
+
+
+@lru_cache(maxsize=64)  # a Service's frontends share a table, and an update needs the previous one
+def _maglev(pool: Pool) -> list[bytes]:
+    """Targets take turns to claim the next free slot in an order that depends only on their own address."""
+    size = HASH_SIZES[1] if len(pool.targets) <= _MAGLEV_SMALL_POOL else HASH_SIZES[2]
+    cursors = {}
+    for target in pool.targets:
+        digest = blake2b(target, digest_size=16).digest()
+        cursors[target] = [int.from_bytes(digest[:8]) % size, int.from_bytes(digest[8:]) % (size - 1) + 1]
+    slots = [b""] * size
+    for target in _interleave(pool.targets, _quotas(pool, size)):
+        cursor = cursors[target]
+        slot, step = cursor
+        while slots[slot]:
+            slot = (slot + step) % size
+        slots[slot], cursor[0] = target, slot
+    return slots

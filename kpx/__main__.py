@@ -1,0 +1,3 @@
+from kpx.cli.main import main
+
+main()

@@ -1,0 +1,54 @@
+"""The `kpx` command."""
+
+import os
+import sys
+from importlib import import_module
+
+import click
+
+from kpx import __version__
+from kpx.errors import KpxError
+from kpx.text import printable
+
+COMMANDS = ("run", "sync", "cleanup")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = import_module(f"kpx.cli.{cmd_name}").command
+        return command
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
+@click.version_option(__version__, message="kpx %(version)s")
+def kpx() -> None:
+    """A Kubernetes Service proxy for nftables and IPVS.
+
+    \b
+    Examples:
+      kpx run --config /var/lib/kube-proxy/config.conf
+      kpx explain shop/orders-db
+      helm template ./chart | kpx check -f -
+
+    \b
+    Shell completion (or zsh_source, fish_source):
+      eval "$(_KPX_COMPLETE=bash_source kpx)"
+    """
+
+
+def main() -> None:
+    try:
+        kpx(prog_name="kpx")
+    except KpxError as error:
+        click.echo(f"kpx: {printable(str(error))}", err=True)
+        sys.exit(error.exit_code)
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)

@@ -1,0 +1,1 @@
+"""`kpx run`: the threads, and the loop that joins them."""

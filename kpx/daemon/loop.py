@@ -1,0 +1,172 @@
+"""The one thread that plans and programs: it applies at once when idle, and batches what arrives meanwhile."""
+
+import gc
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import get_args
+
+from msgspec.structs import replace
+
+from kpx.config import config_changed
+from kpx.daemon.reporting import Reporter
+from kpx.dataplane.interface import Dataplane
+from kpx.errors import KpxError
+from kpx.kube.objects import Changed, Listed, ObjectKind
+from kpx.plan.node import Host
+from kpx.serve import Health, Metrics, Server
+from kpx.sync.model import Model
+from kpx.sync.reconciler import Reconciler, Synced
+from kpx.text import plural
+
+log = logging.getLogger(__name__)
+
+_TICK = 0.2  # how often drift is looked for
+_CONFIG_POLL = 2
+_FIRST_RETRY, _LAST_RETRY = 0.25, 8.0
+
+Input = Listed | Changed | Host | BaseException
+
+
+class Loop:
+    def __init__(
+        self,
+        model: Model,
+        reconciler: Reconciler,
+        dataplane: Dataplane,
+        reporter: Reporter,
+        serving: tuple[Health, Metrics, Server],
+        api_servers: Callable[[], tuple[bytes, ...]],
+    ) -> None:
+        self.on_live: Callable[[], None] = lambda: None  # called once, after the first complete sync
+        self._model, self._reconciler, self._dataplane = model, reconciler, dataplane
+        self._reporter, self._api_servers = reporter, api_servers
+        self._health, self._metrics, self._server = serving
+        self._inbox: SimpleQueue[Input] = SimpleQueue()
+        self._unlisted: set[ObjectKind] = set(get_args(ObjectKind))
+        self._dirty = self._drifted = False
+        self._not_before = self._tend_at = self._config_at = self._refresh_at = 0.0
+        self._retry_at, self._pause = float("inf"), _FIRST_RETRY
+        self._failure = ""
+        self._listening: tuple[bytes, ...] | None = None
+
+    def post(self, item: Input) -> None:
+        """For any thread. Health is told here, so that a loop that is stuck shows as stale."""
+        if not self._unlisted:
+            self._health.queued()
+        self._metrics.queued()
+        self._inbox.put(item)
+
+    def run(self) -> None:
+        while True:
+            waiting = self._dirty and not self._unlisted
+            self._receive(min(self._tend_at, self._not_before) if waiting else self._tend_at)
+            now = time.monotonic()
+            if now >= self._tend_at:
+                self._tend(now)
+            if self._dirty and not self._unlisted and now >= self._not_before:
+                self._sync(now)
+
+    def _receive(self, until: float) -> None:
+        with suppress(Empty):
+            self._take(self._inbox.get(timeout=max(until - time.monotonic(), 0)))
+            for _ in range(self._inbox.qsize()):
+                self._take(self._inbox.get_nowait())
+
+    def _take(self, item: Input) -> None:
+        if isinstance(item, BaseException):
+            raise item
+        self._dirty = True
+        if isinstance(item, Host):
+            self._model.host = item
+            return
+        self._reporter.arriving(item)
+        self._model.store.absorb(item)
+        if isinstance(item, Listed):
+            self._unlisted.discard(item.kind)
+        if item.kind == "Node" and (node := self._model.store.node):
+            self._health.node_eligible = node.eligible
+
+    def _tend(self, now: float) -> None:
+        self._tend_at = now + _TICK
+        if now >= self._config_at:
+            self._config_at = now + _CONFIG_POLL
+            if config_changed(self._model.settings):
+                raise KpxError("the configuration file changed, so kpx stops to be restarted. The rules stay")
+        if self._unlisted:
+            return
+        try:
+            drift = self._dataplane.tend()
+        except KpxError as error:
+            drift = str(error)
+        if drift:
+            log.warning("%s; programming it again", drift)
+            self._drifted = True
+            if not self._failure:
+                self._not_before = now  # a repair does not wait for the minimum sync period
+        if drift or now >= min(self._retry_at, self._refresh_at):
+            self._dirty = True
+
+    def _sync(self, began: float) -> None:
+        model = self._model
+        self._health.queued()
+        if (api_servers := tuple(sorted(self._api_servers()))) != model.host.api_servers:
+            model.host = replace(model.host, api_servers=api_servers)
+        delta = self._reconciler.plan()
+        retrying = began >= self._retry_at
+        try:
+            if not self._health.ready and model.would_cut_api:
+                raise KpxError("kpx reaches the API server through a Service that has no endpoints; waiting")
+            synced = self._reconciler.commit(retry_refused=retrying)
+        except KpxError as error:
+            self._metrics.sync_failed()
+            if str(error) != self._failure:
+                log.error("%s", error)
+            self._failure = str(error)
+            self._not_before = self._back_off()
+        else:
+            self._committed(synced, began, retrying)
+        self._reporter.findings(delta)
+
+    def _back_off(self) -> float:
+        pause, self._pause = self._pause, min(self._pause * 2, _LAST_RETRY)
+        return time.monotonic() + pause
+
+    def _committed(self, synced: Synced, began: float, retried: bool) -> None:
+        model, took = self._model, time.monotonic() - began
+        self._dirty, self._failure = False, ""
+        self._not_before = began + model.settings.min_sync_period
+        self._refresh_at = began + model.settings.sync_period
+        if model.rules.node_port_addresses != self._listening:
+            self._listening = model.rules.node_port_addresses
+            self._server.set_addresses(self._listening)
+        if synced.health:
+            self._server.set_health_checks(synced.health)
+        self._metrics.synced(took, full=synced.reloaded)
+        self._reporter.programmed()
+        if self._drifted:
+            self._metrics.drift_repaired()
+            self._drifted = False
+        if synced.reloaded:
+            counts = plural(len(model.frontends), "frontend"), plural(len(model.plans), "Service")
+            log.info("programmed %s of %s in %.0f ms", *counts, took * 1000)
+            gc.freeze()  # or each full collection would walk every Service, and hold up an update
+        elif synced.changed:
+            log.debug("updated %s in %.1f ms", plural(synced.changed, "frontend"), took * 1000)
+        for service, reason in synced.newly_refused.items():
+            log.error("the kernel refused Service %s (%s); the others are programmed", service, reason)
+
+        if self._reconciler.refused:
+            if retried or synced.newly_refused:
+                self._metrics.sync_failed()
+                self._retry_at = self._back_off()
+            return
+        self._retry_at, self._pause = float("inf"), _FIRST_RETRY
+        first = not self._health.ready
+        self._health.updated()
+        if not self._inbox.empty():
+            self._health.queued()
+        if first:
+            self.on_live()

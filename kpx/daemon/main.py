@@ -1,0 +1,89 @@
+"""Builds the daemon from its parts and starts its threads."""
+
+import gc
+import logging
+import sys
+import threading
+from collections.abc import Callable
+
+from kpx import __version__
+from kpx.config.settings import Settings
+from kpx.daemon.loop import Loop
+from kpx.daemon.reporting import Reporter
+from kpx.daemon.tuning import tune_node
+from kpx.dataplane import backends
+from kpx.dataplane.addresses import AddressWatch
+from kpx.dataplane.lock import node_lock
+from kpx.errors import KpxError
+from kpx.kube.client import connect
+from kpx.kube.events import EventWriter
+from kpx.kube.watch import watchers
+from kpx.plan.node import UNSUPPORTED
+from kpx.serve import Health, Metrics, Server
+from kpx.sync.flows import FlowCleaner
+from kpx.sync.host import local_host
+from kpx.sync.model import Model
+from kpx.sync.reconciler import Reconciler
+from kpx.sync.store import Store
+
+log = logging.getLogger(__name__)
+
+
+def run(settings: Settings) -> None:
+    """Returns only by raising. The rules outlive it."""
+    # An update crosses two threads, and each handover may wait this long for a scrape or a sweep.
+    sys.setswitchinterval(0.001)
+    gc.set_threshold(50_000, 10, 100)  # kpx makes many objects and next to no cycles
+    client = connect(settings.kubeconfig, settings.master)
+    with node_lock():
+        dataplane = backends.for_writing(settings, "cluster")
+        log.info("kpx %s on node %s, in %s mode", __version__, settings.node_name, settings.mode)
+        if settings.scheduler == UNSUPPORTED[settings.mode]:
+            log.warning(
+                "%s has no %s scheduler, so its own default is used", settings.mode, settings.scheduler
+            )
+
+        addresses = AddressWatch()  # before the first look, so that no change falls in between
+        model = Model(settings, Store(), local_host())
+        health, metrics = Health(settings.sync_period), Metrics()
+        server, events = Server(settings, health, metrics), EventWriter(client, settings.node_name)
+        flows = FlowCleaner(metrics.conntrack_cleaned)
+        reconciler, reporter = Reconciler(model, dataplane, flows), Reporter(model, metrics, events)
+        loop = Loop(model, reconciler, dataplane, reporter, (health, metrics, server), client.targets)
+        watches = watchers(client, settings.node_name, settings.service_proxy_name, loop.post)
+
+        metrics.families = model.host.families
+        metrics.api_requests = client.requests
+        metrics.watch_ages = lambda: {watch.kind: watch.age() for watch in watches}
+        if settings.traffic_metrics:
+            metrics.traffic = dataplane.traffic
+
+        def follow_addresses() -> None:
+            while True:
+                addresses.wait()
+                loop.post(local_host())
+
+        for watch in watches:
+            _start(f"{watch.kind} watch", watch.run, loop)
+        _start("HTTP server", server.run, loop)
+        _start("address watch", follow_addresses, loop)
+        _start("conntrack cleaner", flows.run, loop)
+        _start("Event writer", events.run, loop)
+        tune_node(settings)
+        loop.run()
+
+
+def _start(name: str, work: Callable[[], None], loop: Loop) -> None:
+    """A daemon that lacks one of its threads would go stale in silence, so it stops instead."""
+
+    def supervised() -> None:
+        try:
+            work()
+        except KpxError as error:
+            loop.post(error)
+            return
+        except BaseException:
+            log.exception("the %s failed", name)
+        loop.post(KpxError(f"the {name} stopped, so kpx stops to be restarted. The rules stay"))
+
+    threading.Thread(target=supervised, name=name, daemon=True).start()

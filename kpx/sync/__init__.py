@@ -1,0 +1,1 @@
+"""From changed objects to the smallest change in the kernel."""

@@ -1,0 +1,19 @@
+"""This machine, as the planner needs to know it."""
+
+from kpx.dataplane import addresses
+from kpx.kube.objects import Node
+from kpx.plan.node import Host
+
+
+def local_host(api_servers: tuple[bytes, ...] = ()) -> Host:
+    present = addresses.host_addresses()
+    routed_from = tuple(source for source in addresses.default_sources() if source in present)
+    return Host(addresses.families(), present, routed_from, tuple(sorted(api_servers)))
+
+
+def host_for(node: Node | None, api_servers: tuple[bytes, ...] = ()) -> Host:
+    """For commands that only look: this machine if it is that Node, and otherwise the Node as it is described."""
+    here = local_host(api_servers)
+    if node and node.addresses and not any(address in (here.addresses or ()) for address in node.addresses):
+        return Host(api_servers=here.api_servers)
+    return here

@@ -1,0 +1,145 @@
+"""The desired state of the node, kept current by planning only the Services that changed."""
+
+import logging
+
+from msgspec import Struct
+
+from kpx.config.settings import Settings
+from kpx.frontend import Frontend, HealthCheck, Key, NodeRules
+from kpx.kube.objects import Snapshot
+from kpx.plan import claims
+from kpx.plan.findings import Finding, about, unusable
+from kpx.plan.node import Host, NodeView, node_rules, node_view
+from kpx.plan.service import Plan, plan_service
+from kpx.sync.store import Store
+
+log = logging.getLogger(__name__)
+
+_NOTHING = Plan()
+
+
+class Delta(Struct):
+    """What one round of planning changed. None means that it is gone."""
+
+    frontends: dict[Key, Frontend | None] = {}
+    health: dict[str, HealthCheck | None] = {}
+    raised: list[Finding] = []
+    cleared: list[Finding] = []
+
+
+class Model:
+    def __init__(self, settings: Settings, store: Store, host: Host) -> None:
+        self.settings = settings
+        self.store = store
+        self.host = host
+        self.view = NodeView(settings.node_name)
+        self.rules = NodeRules()
+        self.plans: dict[str, Plan] = {}
+        self.frontends: dict[Key, Frontend] = {}  # the winning claim to each key
+        self._claims: dict[Key, tuple[Frontend, ...]] = {}
+        self._findings: dict[str | Key | None, tuple[Finding, ...]] = {}  # by Service, key, or neither
+        self._api_keys: frozenset[Key] = frozenset()
+        self._surroundings: object = None
+
+    @classmethod
+    def of(cls, settings: Settings, snapshot: Snapshot, host: Host) -> "Model":
+        """A planned model of one read of a cluster or of files."""
+        model = cls(settings, Store.of(snapshot), host)
+        model.plan()
+        return model
+
+    def findings(self) -> list[Finding]:
+        return [finding for group in list(self._findings.values()) for finding in group]
+
+    @property
+    def would_cut_api(self) -> bool:
+        """kpx reaches the API server through its Service, and knows no endpoint to put behind that."""
+        return any(
+            key not in self.frontends and any(map(claims.fronts_api, self._claims.get(key, ())))
+            for key in self._api_keys
+        )
+
+    def plan(self) -> Delta:
+        delta = Delta()
+        keys = self._follow_node()
+        touched, self.store.touched = self.store.touched, set()
+        for name in touched:
+            self._plan_service(name, keys, delta)
+        for key in keys:
+            self._settle(key, delta)
+        self._note(None, tuple(map(unusable, self.store.unusable.values())), delta)
+        return delta
+
+    def _follow_node(self) -> set[Key]:
+        """Returns the keys whose owner may have changed because of it."""
+        store = self.store
+        cidrs = [cidr for entry in store.service_cidrs.values() for cidr in entry.cidrs]
+        surroundings = (store.node, self.host, cidrs)
+        if surroundings == self._surroundings:
+            return set()
+        self._surroundings = surroundings
+        view = node_view(self.settings, store.node, self.host)
+        if view != self.view:
+            self.view = view
+            store.touched.update(store.services)
+        self.rules = node_rules(self.settings, store.node, self.host, cidrs)
+        before, self._api_keys = self._api_keys, claims.api_keys(self.rules)
+        return set(before ^ self._api_keys)
+
+    def _plan_service(self, name: str, keys: set[Key], delta: Delta) -> None:
+        old, new = self.plans.pop(name, _NOTHING), _NOTHING
+        if service := self.store.services.get(name):
+            try:
+                new = plan_service(service, self.store.slices_of(name), self.view)
+            except Exception as error:  # one Service must not block the others
+                log.exception("Planning Service %s failed", name)
+                cause = f"kpx failed on it ({error!r}), so its rules stay as they were."
+                failure = about(service, "internal-error", "error", cause, "Report this as a bug.")
+                new = Plan(old.frontends, (failure,), old.health)
+            self.plans[name] = new
+        for frontend in old.frontends:
+            self._claims[frontend.key] = tuple([f for f in self._claims[frontend.key] if f.service != name])
+            keys.add(frontend.key)
+        for frontend in new.frontends:
+            self._claims[frontend.key] = (*self._claims.get(frontend.key, ()), frontend)
+            keys.add(frontend.key)
+        if old.health != new.health:
+            delta.health[name] = new.health
+        self._note(name, new.findings, delta)
+
+    def _settle(self, key: Key, delta: Delta) -> None:
+        rivals = self._claims.get(key, ())
+        if not rivals:
+            self._claims.pop(key, None)
+        services, old = self.store.services, self.frontends.get(key)
+        findings: list[Finding] = []
+        if key in self._api_keys:
+            findings = [claims.api_claim(f, services[f.service]) for f in rivals if not claims.fronts_api(f)]
+            rivals = tuple([f for f in rivals if claims.fronts_api(f) and f.pool.targets])
+            # An API server takes itself out of its Service as it stops. Without these rules kpx
+            # would never hear of its return.
+            if not rivals and old and claims.fronts_api(old):
+                rivals = (old,)
+        winner = rivals[0] if rivals else None
+        if len(rivals) > 1:
+            winner, *losers = sorted(rivals, key=lambda f: claims.precedence(f, services[f.service]))
+            findings += [claims.lost_claim(f, services[f.service], winner) for f in losers]
+        self._note(key, tuple(findings), delta)
+        if winner != old:
+            delta.frontends[key] = winner
+        if winner:
+            self.frontends[key] = winner
+        elif old:
+            del self.frontends[key]
+
+    def _note(self, subject: str | Key | None, findings: tuple[Finding, ...], delta: Delta) -> None:
+        before = self._findings.get(subject, ())
+        if findings == before:
+            return
+        old, new = set(before), set(findings)
+        delta.raised += [finding for finding in findings if finding not in old]
+        delta.cleared += [finding for finding in before if finding not in new]
+        if findings:
+            self._findings[subject] = findings
+        else:
+            del self._findings[subject]

@@ -1,0 +1,100 @@
+"""The objects as last seen, and which Services each change touched."""
+
+from kpx.kube.objects import (
+    Changed,
+    Listed,
+    Node,
+    Object,
+    ObjectKind,
+    Service,
+    ServiceCidr,
+    Slice,
+    Snapshot,
+    Unusable,
+)
+
+
+class Store:
+    def __init__(self) -> None:
+        self.services: dict[str, Service] = {}
+        self.slices: dict[str, Slice] = {}
+        self.nodes: dict[str, Node] = {}
+        self.service_cidrs: dict[str, ServiceCidr] = {}
+        self.unusable: dict[tuple[ObjectKind, str], Unusable] = {}
+        self.touched: set[str] = set()  # Services to plan again; the reader clears it
+        self._by_service: dict[str, dict[str, Slice]] = {}
+
+    @classmethod
+    def of(cls, snapshot: Snapshot) -> "Store":
+        store = cls()
+        store.absorb(Listed("Service", [*snapshot.services]))
+        store.absorb(Listed("EndpointSlice", [*snapshot.slices]))
+        store.absorb(Listed("Node", [snapshot.node] if snapshot.node else []))
+        store.absorb(Listed("ServiceCIDR", [*snapshot.service_cidrs]))
+        store.unusable = {(broken.kind, broken.id): broken for broken in snapshot.unusable}
+        return store
+
+    @property
+    def node(self) -> Node | None:
+        return next(iter(self.nodes.values()), None)
+
+    def slices_of(self, service: str) -> list[Slice]:
+        parts = self._by_service.get(service, {})
+        return [parts[name] for name in sorted(parts)]
+
+    def absorb(self, event: Listed | Changed) -> None:
+        if isinstance(event, Changed):
+            self._put(event.kind, event.id, event.new)
+            return
+        known = {
+            "Service": self.services.keys(),
+            "EndpointSlice": self.slices.keys(),
+            "Node": self.nodes.keys(),
+            "ServiceCIDR": self.service_cidrs.keys(),
+        }[event.kind] | {name for kind, name in self.unusable if kind == event.kind}
+        for name in known.difference([found.id for found in event.objects]):
+            self._put(event.kind, name, None)
+        for found in event.objects:
+            self._put(event.kind, found.id, found)
+
+    def _put(self, kind: ObjectKind, name: str, new: Object | None) -> None:
+        if isinstance(new, Unusable):
+            self.unusable[kind, name] = new
+        elif self.unusable:
+            self.unusable.pop((kind, name), None)
+        match kind:
+            case "EndpointSlice":
+                self._put_slice(name, new if isinstance(new, Slice) else None)
+            case "Service" if isinstance(new, Service):
+                if self.services.get(name) != new:
+                    self.services[name] = new
+                    self.touched.add(name)
+            case "Service":
+                if self.services.pop(name, None):
+                    self.touched.add(name)
+            case "Node" if isinstance(new, Node):
+                self.nodes[name] = new
+            case "Node":
+                pass  # a Node that is re-registering keeps its addresses and pods, so its last state stands
+            case "ServiceCIDR" if isinstance(new, ServiceCidr):
+                self.service_cidrs[name] = new
+            case "ServiceCIDR":
+                self.service_cidrs.pop(name, None)
+
+    def _put_slice(self, name: str, new: Slice | None) -> None:
+        old = self.slices.get(name)
+        if old == new:
+            return
+        if old and old.service:
+            self.touched.add(old.service)
+            siblings = self._by_service[old.service]
+            del siblings[name]
+            if not siblings:
+                del self._by_service[old.service]
+        if new is None:
+            del self.slices[name]
+            return
+        self.slices[name] = new
+        if new.service:
+            self.touched.add(new.service)
+            self._by_service.setdefault(new.service, {})[name] = new

@@ -11,7 +11,7 @@ from kpx.net import FAMILIES, Family
 
 # kube-proxy's buckets
 _DOUBLING = tuple(2**n / 1000 for n in range(15))
-_PROGRAMMING = (0.25, 0.5, *range(1, 60), *range(60, 120, 5), *range(120, 301, 30))
+_PROGRAMMING = (0, 0.25, 0.5, *range(1, 60), *range(60, 120, 5), *range(120, 301, 30))
 
 
 class Histogram:

@@ -17,7 +17,7 @@ SERVICE_CIDR = "10.96.0.0/14"
 BALANCER_CIDR = "203.0.113.0/24"
 EXTERNAL_IP_CIDR = "198.51.100.0/24"
 # The client may send from any of these, to play many clients.
-CROWD_CIDR = "198.18.0.0/16"
+CROWD_CIDR = "198.18.0.0/15"
 
 _SPECIAL_TWINS = {"0.0.0.0/0": "::/0", "127.0.0.1": "::1", "127.0.0.0/8": "::1/128"}
 

@@ -88,10 +88,14 @@ class Api:
             if namespace != "default":
                 self._create_namespace(namespace)
             try:
-                self.request("PUT", path, self._over(manifest, self.request("GET", path)))
+                current = self.request("GET", path)
             except ApiError as error:
                 if error.status != 404:
                     raise
+                current = None
+            if current:
+                self.request("PUT", path, self._over(manifest, current))
+            else:
                 self.request("POST", path_of(kind, namespace=namespace), manifest)
             if manifest.get("status"):
                 self.request("PATCH", f"{path}/status", {"status": manifest["status"]})

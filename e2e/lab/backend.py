@@ -1,6 +1,6 @@
 """A server that says who it is and whom it saw: `python backend.py NAME PORT...`.
 
-It answers each connection, each line and each datagram with "NAME OWN-ADDRESS:PORT SOURCE-ADDRESS",
+It answers each connection, each line and each datagram with "NAME OWN-ADDRESS:PORT SOURCE SOURCE-PORT",
 which gives the DNAT and the SNAT verdict at once. It needs only the standard library, so that the
 file also runs alone in a pod.
 """
@@ -36,9 +36,9 @@ def open_socket(address: str, protocol: str) -> socket.socket:
     return sock
 
 
-def _answer(name: str, address: str, port: int, source: str) -> bytes:
+def _answer(name: str, address: str, port: int, peer: tuple[str, int]) -> bytes:
     own = f"[{address}]" if ":" in address else address
-    return f"{name} {own}:{port} {source}\n".encode()
+    return f"{name} {own}:{port} {peer[0]} {peer[1]}\n".encode()
 
 
 class Server:
@@ -89,14 +89,14 @@ class Server:
         else:
             own = info[:16]
             reply_from = own + bytes(4)
-        answer = _answer(name, socket.inet_ntop(sock.family, own), sock.getsockname()[1], peer[0])
+        answer = _answer(name, socket.inet_ntop(sock.family, own), sock.getsockname()[1], peer)
         sock.sendmsg([answer], [(level, kind, reply_from)], 0, peer)
 
     def _on_connection(self, listener: socket.socket, name: str) -> None:
         sock, peer = listener.accept()
         sock.setblocking(False)
         address, port = sock.getsockname()[:2]
-        answer = _answer(name, address, port, peer[0])
+        answer = _answer(name, address, port, peer)
         self._selector.register(sock, selectors.EVENT_READ, functools.partial(self._on_data, sock, answer))
         sock.send(answer)
 

@@ -52,7 +52,7 @@ def service(
     return manifest
 
 
-def endpoint(address: str, **fields: Any) -> Object:
+def endpoint(address: str, /, **fields: Any) -> Object:
     """An endpoint. Addresses in the pod ranges get their node's name; nodeName=None leaves it out."""
     conditions = {key: fields.pop(key) for key in ("ready", "serving", "terminating") if key in fields}
     return {"addresses": [address], "conditions": conditions, "nodeName": plan.node_of(address), **fields}

@@ -30,6 +30,7 @@ class Outcome:
     host: str = ""
     endpoint: str = ""
     source: str = ""
+    source_port: int = 0
     error: str = ""
 
     def __str__(self) -> str:
@@ -63,6 +64,10 @@ class Flow:
         self.close()
 
     @property
+    def source_address(self) -> str:
+        return str(self._socket.getsockname()[0])
+
+    @property
     def source_port(self) -> int:
         return int(self._socket.getsockname()[1])
 
@@ -85,8 +90,8 @@ class Flow:
             return Outcome("failed", error=str(error))
         if not answer:
             return Outcome("failed", error="closed by the other side")
-        host, endpoint, source = answer.decode().split()[:3]
-        return Outcome("passed" if host == "gateway" else "answered", host, endpoint, source)
+        host, endpoint, source, port = answer.decode().split()[:4]
+        return Outcome("passed" if host == "gateway" else "answered", host, endpoint, source, int(port))
 
     def _exchange(self, timeout: float) -> bytes:
         greeted = not self._connected and self._protocol != "UDP"

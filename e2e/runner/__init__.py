@@ -1,0 +1,1 @@
+"""Plays the scenarios in e2e/scenarios against any proxy. docs/testing.md describes their format."""

@@ -108,7 +108,7 @@ def test_a_lone_node_in_the_files_is_this_node(net, node, sync):
         [lone, service("web", VIP, internalTrafficPolicy="Local"), endpoint_slice("web", PODS)],
         "--hostname-override=",
     )
-    assert {answer(net).host for _ in range(10)} == {"pod1"}
+    assert all(answer(net).host == "pod1" for _ in range(10))
 
 
 def test_cleanup_removes_kpxs_rules_and_nothing_else(net, node, sync):
@@ -176,11 +176,11 @@ def test_the_listed_ruleset_reloads_and_still_serves(net, node, sync):
         manifests.append(service(f"s{n}", addresses[-2:], ports, **fields))
         manifests += [endpoint_slice(f"s{n}", pods, ports) for pods in (PODS, list(map(twin, PODS)))]
     sync(manifests)
-    assert {answer(net, address).kind for address in addresses} == {"answered"}  # so that pins are listed too
+    assert all(answer(net, address).kind == "answered" for address in addresses)  # which makes pins to list
     saved = node.run("nft", "list", "ruleset").stdout
     node.run("nft", "flush", "ruleset")
     node.run("nft", "-f", "-", stdin=saved)
-    assert {answer(net, address).kind for address in addresses} == {"answered"}
+    assert all(answer(net, address).kind == "answered" for address in addresses)
 
 
 @one_mode

@@ -220,6 +220,7 @@ def test_every_kubeproxy_metric_has_the_real_ones_type_labels_and_buckets(net, c
     assert [(name, shape ^ ours[name]) for name, shape in theirs.items() if shape != ours[name]] == []
     assert our_health.keys() == their_health.keys()
     assert metric(net.node, "process_resident_memory_bytes") > 0
+    assert metric(net.node, "rest_client_requests_total", code="200", method="GET") > 0
 
 
 @pytest.mark.slow_in_vm
@@ -237,6 +238,7 @@ def test_kubeadms_config_runs_as_it_is_and_a_change_to_it_ends_the_daemon(
     config["logging"]["format"] = "json"
     path.write_text(yaml.safe_dump(config))
     cluster.apply(service("web", VIP, NODE_PORT, type="NodePort"), endpoint_slice("web", [LOCAL_POD]))
+    cluster.apply(local_balancer("checked", "10.96.7.2", 30710))
     unset = [f"--{flag}=" for flag in ("kubeconfig", "proxy-mode", "cluster-cidr", "conntrack-max-per-core")]
     timeout = "net.netfilter.nf_conntrack_udp_timeout"
     before = net.node.sysctl(timeout)
@@ -248,6 +250,7 @@ def test_kubeadms_config_runs_as_it_is_and_a_change_to_it_ends_the_daemon(
     for address in (NODE, SECOND_ADDRESS):
         until(lambda address=address: reaches(net.client, address, 30700), f"the NodePort on {address}")
     assert not reaches(net.node, "127.0.0.1", 30700)
+    until(lambda: status(net.node, "127.0.0.1:30710") == 503, "the health port to listen on every address")
     assert json.loads(net.node.get(METRICS, "/configz").text)["kubeproxy.config.k8s.io"]["Mode"] == proxy_kind
     records = [json.loads(line) for line in proxy.logs().splitlines()]
     notices = [record for record in records if re.search("localhost.*accept rules", record["msg"])]

@@ -30,7 +30,7 @@ def _decorate(command: Command, brief: bool) -> Command:
     def with_flags(*args: Any, **kwargs: Any) -> Any:
         choices = Choices({flag: kwargs.pop(_parameter(flag)) for flag in BY_FLAG})
         settings = choices.settings()
-        if choices.given.get("version", "false") != "false":
+        if choices.given.get("version") in ("true", "raw"):
             return click.echo(f"kpx {__version__}")
         if path := choices.given.get("write-config-to"):
             from kpx.config.file import write_config

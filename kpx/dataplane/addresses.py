@@ -1,11 +1,10 @@
 """The node's own addresses."""
 
-import os
 import socket
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kpx.dataplane import netlink
+from kpx.dataplane import netlink, sysctl
 from kpx.dataplane.netlink import NetlinkError
 from kpx.net import Family, is_link_local, parse_address
 
@@ -67,7 +66,11 @@ def default_sources() -> tuple[bytes, ...]:
 
 
 def families() -> tuple[Family, ...]:
-    return (4, 6) if os.path.exists("/proc/net/if_inet6") else (4,)
+    switched_off = sysctl.read("net.ipv6.conf.all.disable_ipv6")
+    if switched_off is None:  # not in this kernel at all
+        return (4,)
+    with open("/proc/net/if_inet6") as listed:  # one link may have it switched on again
+        return (4,) if switched_off and not listed.read(1) else (4, 6)
 
 
 class AddressWatch(netlink.Socket):

@@ -46,7 +46,7 @@ def remove_all(settings: Settings) -> list[str]:
     if ledgers := _present(LEDGER_TABLE):
         from kpx.dataplane.ipvs.cleanup import remove_ipvs
 
-        removed += remove_ipvs(settings.ipvs)
+        removed += remove_ipvs(settings)
     tables = _present(TABLE) + ledgers
     with Kernel() as kernel:
         kernel.commit([table.delete() for table in tables])

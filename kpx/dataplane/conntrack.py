@@ -31,7 +31,7 @@ def parse_flow(body: bytes, size: int) -> tuple[bytes, bytes] | None:
 def sweep(
     family: Family, keys: Collection[Key], live: Mapping[Key, Frontend], node: Collection[bytes]
 ) -> int:
-    """Delete the stale flows aimed at these changed keys, and count them. `node` has the NodePort addresses."""
+    """Delete and count the stale flows aimed at these keys. `node` has the NodePort addresses."""
     size = len(ANY[family])
     aims = {
         make_target(address, key.port)

@@ -9,6 +9,7 @@ import socket
 import sys
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from struct import Struct, pack
 from typing import Self
 
@@ -194,10 +195,10 @@ class Socket:
 
     def write_each(self, requests: Iterable[tuple[int, int, bytes]]) -> dict[int, int]:
         """Send independent (type, flags, body) requests in order. Returns errno by position."""
-        packed = [message(kind, flags, body, n) for n, (kind, flags, body) in enumerate(requests)]
+        packed = (message(kind, flags, body, n) for n, (kind, flags, body) in enumerate(requests))
         failures: dict[int, int] = {}
-        for start in range(0, len(packed), 256):  # few enough that all their errors fit the buffer
-            failures.update(self.write(b"".join(packed[start : start + 256])))
+        while part := b"".join(islice(packed, 256)):  # few enough that all their errors fit the buffer
+            failures.update(self.write(part))
         if -1 in failures:
             raise NetlinkError(failures[-1], self.doing)
         return failures

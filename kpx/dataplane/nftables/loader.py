@@ -1,6 +1,6 @@
 """The child process that runs libnftables: reads commands from standard input, as `nft -f -` does.
 
-Its arguments are the directory that holds the official binding, and its parent's pid. It imports nothing from kpx.
+Its arguments are the directory that holds the official binding, and its parent's pid.
 """
 
 import os

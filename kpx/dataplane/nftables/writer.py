@@ -32,6 +32,10 @@ _TRANSACTION_BYTES = 1 << 20
 _NOT_ONE_SERVICE = (errno.EPERM, errno.ENOMEM)
 
 
+def _limit(kernel: Kernel) -> int:
+    return min(_TRANSACTION_BYTES, kernel.capacity // 4)
+
+
 def write(
     kernel: Kernel, applied: Applied, changes: Changes, is_intact: Callable[[], bool]
 ) -> dict[Key, str]:
@@ -41,7 +45,7 @@ def write(
         if owner := frontend or applied.frontends.get(key):
             groups.setdefault(owner.service, []).append((key, frontend))
     refused: dict[Key, str] = {}
-    limit = min(_TRANSACTION_BYTES, kernel.capacity // 4)
+    limit = _limit(kernel)
 
     def commit(queue: Sequence[Group]) -> None:
         start = 0
@@ -152,8 +156,13 @@ class Staging:
 
 def commit_in_parts(kernel: Kernel, batch: Sequence[bytes]) -> None:
     """For messages that need to be in order, but not to take effect together."""
-    for start in range(0, len(batch), 1000):
-        kernel.commit(batch[start : start + 1000])
+    start = size = 0
+    for end, message in enumerate(batch):
+        if size > _limit(kernel):
+            kernel.commit(batch[start:end])
+            start, size = end, 0
+        size += len(message)
+    kernel.commit(batch[start:])
 
 
 def delete_chains(kernel: Kernel, retired: set[tuple[Family, str]], patience: Iterable[float] = ()) -> None:

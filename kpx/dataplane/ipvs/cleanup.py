@@ -1,0 +1,40 @@
+"""Removes the virtual servers, addresses and routing that the ledger names."""
+
+from contextlib import closing
+
+from kpx.config.settings import Settings
+from kpx.dataplane.addresses import IPVS_LINK
+from kpx.dataplane.ipvs import control
+from kpx.dataplane.ipvs.delivery import Bound, Delivery, remove_link_if_bare
+from kpx.dataplane.ipvs.ledger import read_records
+from kpx.dataplane.ipvs.rival import kube_proxy_uses_ipvs
+from kpx.dataplane.nftables.kernel import Kernel
+from kpx.frontend import Key
+from kpx.text import plural
+
+
+def remove_ipvs(settings: Settings) -> list[str]:
+    """Returns a line for each kind of thing removed."""
+    with Kernel() as kernel:
+        records = read_records(kernel)
+    # After a rollback, kube-proxy has taken the servers and addresses over as its own.
+    handed_over = kube_proxy_uses_ipvs(settings)
+    if handed_over:
+        records = set()
+    with closing(Delivery()) as delivery:
+        delivery.adopt(
+            {part for part in delivery.read() if not isinstance(part, Bound) or part.address in records}
+        )
+        parts = delivery.remove_unused()
+    servers = 0
+    if keys := [record for record in records if isinstance(record, Key)]:
+        with control.Control() as channel:
+            servers = len(keys) - len(
+                channel.run((control.DEL_SERVICE, control.service(key)) for key in keys)
+            )
+    bound = sum(isinstance(part, Bound) for part in parts)
+    counts = {"virtual server": servers, "bound IP": bound, "routing item": len(parts) - bound}
+    removed = [plural(count, noun) for noun, count in counts.items() if count]
+    if not handed_over and remove_link_if_bare():
+        removed.append(f"link {IPVS_LINK}")
+    return removed

@@ -1,0 +1,93 @@
+"""Which frontends become virtual servers, and what each of those looks like."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from msgspec.structs import astuple
+
+from kpx.config.settings import Settings
+from kpx.dataplane import slots
+from kpx.dataplane.ipvs.control import HASH_FALLBACK, PERSISTENT, Options, Virtual
+from kpx.dataplane.nftables.entry import Delegated
+from kpx.frontend import Frontend, Key, Kind, NodeRules, Pool, Scheduler
+from kpx.net import ANY, make_target
+
+# How packets for a virtual server are made local, which IPVS needs them to be.
+Reach = Literal["bound", "steered", "own"]
+
+_SCHEDULERS = {Scheduler.ROUND_ROBIN: "rr", Scheduler.SOURCE_HASH: "sh", Scheduler.LEAST_CONNECTIONS: "lc"}
+_WEIGHTED = {"rr": "wrr", "lc": "wlc"}
+_SH_BUCKETS = 256  # the kernel's default table
+
+
+class Policy:
+    def __init__(self, settings: Settings, rules: NodeRules) -> None:
+        self._enabled, self._config, self._rules = settings.mode == "ipvs", settings.ipvs, rules
+
+    def is_excluded(self, address: bytes) -> bool:
+        return any(cidr.covers(address) for cidr in self._config.exclude_cidrs)
+
+    def server_keys(self, key: Key) -> list[Key]:
+        if not key.is_node_port:
+            return [key]
+        return [
+            key._replace(address=a) for a in self._rules.node_port_addresses if len(a) == len(key.address)
+        ]
+
+    def owner(self, server: Key, frontends: Mapping[Key, Frontend]) -> Frontend | None:
+        if server not in frontends and server.address in self._rules.node_port_addresses:
+            return frontends.get(server._replace(address=ANY[server.family]))
+        return frontends.get(server)
+
+    def forbids_server(self, frontend: Frontend) -> bool:
+        """Here even a virtual server that is only draining does harm."""
+        if frontend.kind == Kind.ClusterIP:
+            # A node-local DNS cache holds the address. IPVS would take even its untracked packets.
+            return frontend.key.address in self._rules.host_addresses
+        # Were the address steered here, the kernel would discard the endpoint's replies as forged.
+        return make_target(frontend.key.address, frontend.key.port) in frontend.pool.targets
+
+    def is_virtual(self, frontend: Frontend) -> bool:
+        """If not, nftables serves it just as in nftables mode."""
+        return (
+            self._enabled
+            # The kernel's mh depends on the order in which servers were added, so nodes would disagree.
+            and frontend.scheduler != Scheduler.MAGLEV
+            and not (frontend.scheduler == Scheduler.SOURCE_HASH and len(frontend.pool.targets) > _SH_BUCKETS)
+            and not self.forbids_server(frontend)
+            and not (
+                self._config.exclude_cidrs
+                and any(self.is_excluded(server.address) for server in self.server_keys(frontend.key))
+            )
+        )
+
+    def for_nftables(self, frontend: Frontend) -> Frontend:
+        return Delegated(*astuple(frontend)) if self.is_virtual(frontend) else frontend
+
+    def virtual(self, frontend: Frontend) -> Virtual:
+        pool = frontend.pool
+        name = _SCHEDULERS[frontend.scheduler] if frontend.scheduler else self._config.scheduler
+        if pool.weights:
+            name = _WEIGHTED.get(name, name)
+        # Without the fallback, a client whose hash names a draining server would be refused.
+        flags = (PERSISTENT if frontend.affinity else 0) | (HASH_FALLBACK if name in ("sh", "mh") else 0)
+        # At weight 0 a terminating UDP endpoint keeps the flows that it has.
+        reals = dict.fromkeys(frontend.serving, 0) if frontend.serving != pool.targets else {}
+        reals.update(zip(pool.targets, _weights(name, pool), strict=True))
+        return Virtual(Options(name, flags, frontend.affinity), reals)
+
+
+def reach_of(frontend: Frontend) -> Reach:
+    """An external address may be another machine's, so only its one port is brought here."""
+    if frontend.kind == Kind.NodePort:
+        return "own"
+    return "bound" if frontend.kind == Kind.ClusterIP else "steered"
+
+
+def _weights(scheduler: str, pool: Pool) -> list[int]:
+    if not pool.weights:
+        return [1] * len(pool.targets)
+    # To sh a weight is a run of buckets, and whatever does not fit its table gets nothing.
+    return (
+        slots.apportion(pool.weights, _SH_BUCKETS) if scheduler == "sh" else slots.lowest_terms(pool.weights)
+    )

@@ -1,0 +1,109 @@
+"""kpx's virtual servers in the kernel.
+
+IPVS has no transactions. So a change first grows, adding and raising only, and later shrinks:
+at no moment, nor after a crash, does a server that should have endpoints lack one.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+
+from kpx.dataplane.ipvs import control
+from kpx.dataplane.ipvs.control import Command, Control, Virtual
+from kpx.dataplane.netlink import NetlinkError
+from kpx.frontend import Key
+from kpx.net import TCP
+
+
+class Servers:
+    def __init__(self, channel: Control) -> None:
+        self.channel = channel
+        self.held: dict[Key, Virtual] = {}  # ours, as the kernel has them
+        self.wanted: dict[Key, Virtual] = {}
+        self.draining: dict[Key, None] = {}  # a queue of those with something left to remove
+
+    def adopt(self, is_ours: Callable[[Key], bool]) -> None:
+        ours = [found for found in self.channel.listings() if is_ours(found.key)]
+        read = {found.key: self.channel.virtual(found.key, found.options) for found in ours}
+        self.held = {key: virtual for key, virtual in read.items() if virtual}
+        self.draining.clear()
+
+    def grow(self, keys: Iterable[Key]) -> dict[Key, str]:
+        """Returns the servers that the kernel refused, with its reason."""
+        failed = self._run(keys, self._growth)
+        return {key: os.strerror(code) for key, code in self._run(failed, self._growth).items()}
+
+    def shrink(self, keys: Iterable[Key], evicted: set[Key]) -> None:
+        """TCP drains at weight 0, unless evicted. Other protocols have no end of a connection to wait for."""
+
+        def steps(key: Key) -> Iterator[Command]:
+            return self._shrinkage(key, drains=key.protocol == TCP and key not in evicted)
+
+        for code in self._run(self._run(keys, steps), steps).values():
+            raise NetlinkError(code, "remove an IPVS server")
+
+    def drain(self, key: Key, patient: bool) -> None:
+        """Remove what has no connections left. Patience also waits for those that are closing."""
+        del self.draining[key]
+        if key not in self.held:
+            return
+        busy = {r.target for r in self.channel.reals(key) if r.active or (patient and r.inactive)}
+        self._run([key], lambda _: self._removals(key, busy))
+
+    def _run(self, keys: Iterable[Key], steps: Callable[[Key], Iterable[Command]]) -> dict[Key, int]:
+        """The steps update `held` as they go, so a server on which one fails is read back."""
+        owners: list[Key] = []
+
+        def commands() -> Iterator[Command]:
+            for key in keys:
+                for command in steps(key):
+                    owners.append(key)
+                    yield command
+
+        failed: dict[Key, int] = {}
+        for position, code in sorted(self.channel.run(commands()).items()):
+            failed.setdefault(owners[position], code)
+        for key in failed:
+            if found := self.channel.virtual(key):
+                self.held[key] = found
+            else:
+                self.held.pop(key, None)
+        return failed
+
+    def _growth(self, key: Key) -> Iterator[Command]:
+        wanted, held = self.wanted[key], self.held.get(key)
+        if held is None:
+            held = self.held[key] = Virtual(wanted.options, {})
+            yield control.NEW_SERVICE, control.service(key, wanted.options)
+        elif held.options != wanted.options:
+            held.options = wanted.options
+            yield control.SET_SERVICE, control.service(key, wanted.options)
+        server, reals = control.service(key), held.reals
+        for target, weight in [(t, w) for t, w in wanted.reals.items() if w and reals.get(t) != w]:
+            yield (
+                control.SET_REAL if target in reals else control.NEW_REAL,
+                server + control.real(target, weight),
+            )
+            reals[target] = weight
+
+    def _shrinkage(self, key: Key, drains: bool) -> Iterator[Command]:
+        held, wanted = self.held.get(key), self.wanted.get(key)
+        if held is None or held == wanted:
+            return
+        keep = wanted.reals if wanted else {}
+        for target in [t for t, w in held.reals.items() if w and not keep.get(t) and (drains or t in keep)]:
+            held.reals[target] = 0
+            yield control.SET_REAL, control.service(key) + control.real(target)
+        yield from self._removals(key, set(held.reals) if drains else set())
+
+    def _removals(self, key: Key, busy: set[bytes]) -> Iterator[Command]:
+        held, wanted = self.held[key], self.wanted.get(key)
+        if not wanted and not busy:
+            del self.held[key]
+            yield control.DEL_SERVICE, control.service(key)
+            return
+        for target in held.reals.keys() - (wanted.reals.keys() if wanted else ()):
+            if target in busy:
+                self.draining[key] = None
+            else:
+                del held.reals[target]
+                yield control.DEL_REAL, control.service(key) + control.real(target)

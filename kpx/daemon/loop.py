@@ -1,4 +1,4 @@
-"""The one thread that plans and programs: it applies at once when idle, and batches what arrives meanwhile."""
+"""The thread that plans and programs: it applies at once when idle, and batches what arrives meanwhile."""
 
 import gc
 import logging
@@ -11,6 +11,7 @@ from typing import get_args
 from msgspec.structs import replace
 
 from kpx.config import config_changed
+from kpx.config.load import EVERY_ADDRESS
 from kpx.daemon.reporting import Reporter
 from kpx.dataplane.interface import Dataplane
 from kpx.errors import KpxError
@@ -139,9 +140,10 @@ class Loop:
         self._dirty, self._failure = False, ""
         self._not_before = began + model.settings.min_sync_period
         self._refresh_at = began + model.settings.sync_period
-        if model.rules.node_port_addresses != self._listening:
-            self._listening = model.rules.node_port_addresses
-            self._server.set_addresses(self._listening)
+        everywhere = model.settings.node_port_addresses == EVERY_ADDRESS
+        if (addresses := None if everywhere else model.rules.node_port_addresses) != self._listening:
+            self._listening = addresses
+            self._server.set_addresses(addresses)
         if synced.health:
             self._server.set_health_checks(synced.health)
         self._metrics.synced(took, full=synced.reloaded)

@@ -50,10 +50,14 @@ def identify(kind: ObjectKind, raw: bytes | msgspec.Raw) -> str:
     return f"{namespace}/{name}" if kind in ("Service", "EndpointSlice") else str(name)
 
 
-def _id(meta: wire.Metadata) -> str:
+def _name(meta: wire.Metadata) -> str:
     if not meta.name:
         raise ValueError("metadata.name is missing")
-    return intern(f"{meta.namespace or 'default'}/{meta.name}")
+    return meta.name
+
+
+def _id(meta: wire.Metadata) -> str:
+    return intern(f"{meta.namespace or 'default'}/{_name(meta)}")
 
 
 def _each(
@@ -189,7 +193,7 @@ def _node(raw: wire.Node, origin: str) -> Node:
     listed = (raw.status and raw.status.addresses) or []
     texts = [a.address for kind in ("InternalIP", "ExternalIP") for a in listed if a.type == kind]
     return Node(
-        id=raw.metadata.name,
+        id=_name(raw.metadata),
         zone=(raw.metadata.labels or {}).get("topology.kubernetes.io/zone") or "",
         addresses=_each(parse_address, texts, "addresses", []),
         pod_cidrs=tuple(map(Cidr.parse, spec.pod_cidrs or ([spec.pod_cidr] if spec.pod_cidr else []))),
@@ -200,7 +204,9 @@ def _node(raw: wire.Node, origin: str) -> Node:
 
 
 def _service_cidr(raw: wire.ServiceCidr, origin: str) -> ServiceCidr:
-    return ServiceCidr(raw.metadata.name, tuple(map(Cidr.parse, (raw.spec and raw.spec.cidrs) or ())), origin)
+    return ServiceCidr(
+        _name(raw.metadata), tuple(map(Cidr.parse, (raw.spec and raw.spec.cidrs) or ())), origin
+    )
 
 
 _KINDS: dict[ObjectKind, tuple[msgspec.json.Decoder[Any], Callable[[Any, str], Object]]] = {

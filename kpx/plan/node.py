@@ -44,7 +44,7 @@ def primary_addresses(settings: Settings, node: Node | None, host: Host) -> tupl
 
 def node_view(settings: Settings, node: Node | None, host: Host) -> NodeView:
     return NodeView(
-        name=settings.node_name,
+        name=node.id if node else settings.node_name,  # files may bring their own Node
         zone=node.zone if node else "",
         addresses=primary_addresses(settings, node, host),
         families=host.families,

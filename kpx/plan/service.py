@@ -69,7 +69,7 @@ def plan_service(service: Service, slices: Sequence[Slice], node: NodeView) -> P
             if service.health_port:
                 ready_here |= found.local_ready()
             if len(found.endpoints) > MAX_TARGETS:
-                cause = f"Its {describe_port(port)} has more than {MAX_TARGETS:,} endpoints, the most a pool uses."
+                cause = f"Its {describe_port(port)} has over {MAX_TARGETS:,} endpoints, the most used."
                 findings.append(about(service, "too-many-endpoints", "warning", cause, "Split the Service."))
         local_ready[family] = len(ready_here)
     checked = service.health_port and service.external_local and local_ready

@@ -12,7 +12,7 @@ def local_host(api_servers: tuple[bytes, ...] = ()) -> Host:
 
 
 def host_for(node: Node | None, api_servers: tuple[bytes, ...] = ()) -> Host:
-    """For commands that only look: this machine if it is that Node, and otherwise the Node as it is described."""
+    """For commands that only look: this machine if it is that Node, or else the Node as described."""
     here = local_host(api_servers)
     if node and node.addresses and not any(address in (here.addresses or ()) for address in node.addresses):
         return Host(api_servers=here.api_servers)

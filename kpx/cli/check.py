@@ -1,0 +1,53 @@
+"""`kpx check`."""
+
+import sys
+from collections.abc import Sequence
+
+import click
+
+from kpx.cli import output as out
+from kpx.cli.looking import looking, namespace_option, output_option, read, viewpoint
+from kpx.cli.options import with_settings
+from kpx.cli.sources import files_option
+from kpx.config.settings import Settings
+from kpx.diagnose.report import Check
+from kpx.text import plural
+
+
+@click.command("check")
+@files_option
+@namespace_option
+@click.option(
+    "--ignore", multiple=True, metavar="CODE", help="Leave out findings with this code. Repeatable."
+)
+@output_option
+@with_settings(brief=True)
+def command(
+    settings: Settings, files: Sequence[str], namespace: str | None, ignore: Sequence[str], output: str
+) -> None:
+    """Find misconfigured Services, and say how to fix them.
+
+    Exits 1 if a finding is an error, and 2 if the input cannot be read.
+
+    \b
+    Examples:
+      kpx check -n shop
+      kpx check -f manifests/ -o json
+      helm template ./chart | kpx check -f -
+    """
+    from kpx.diagnose.check import check
+
+    with looking():
+        scene = read(viewpoint(settings, files), namespace)
+    report = check(scene, namespace, {code.strip() for codes in ignore for code in codes.split(",")})
+    out.show(report, output, _print)
+    sys.exit(any(finding.severity == "error" for finding in report.findings) * 1)
+
+
+def _print(report: Check) -> None:
+    out.findings(report.findings)
+    severities = [finding.severity for finding in report.findings]
+    nouns = {"error": "error", "warning": "warning", "info": "notice"}
+    counts = [plural(severities.count(level), noun) for level, noun in nouns.items() if level in severities]
+    where = f" for node {report.context.node}" if report.context.node else ""
+    out.line(f"Checked {plural(report.services, 'Service')}{where}: {', '.join(counts) or 'no findings'}")

@@ -1,0 +1,57 @@
+"""`kpx diff`."""
+
+import sys
+import time
+from collections.abc import Sequence
+
+import click
+
+from kpx.cli import output as out
+from kpx.cli.looking import looking, output_option, read, viewpoint
+from kpx.cli.options import with_settings
+from kpx.cli.sources import files_option
+from kpx.config.settings import Settings
+from kpx.diagnose.report import Diff
+from kpx.text import plural
+
+_SETTLE = 0.5  # seconds for the daemon to catch up
+
+
+@click.command("diff")
+@files_option
+@output_option
+@with_settings(brief=True)
+def command(settings: Settings, files: Sequence[str], output: str) -> None:
+    """Compare this node's kernel with what it should hold.
+
+    Exits 0 if they are equal, 1 if not, and 2 if either cannot be read. Needs CAP_NET_ADMIN.
+
+    \b
+    Examples:
+      kubectl exec -n kube-system kpx-x7k2p -- kpx diff
+      sudo kpx diff -f manifests/ --cluster-cidr 10.244.0.0/16
+    """
+    from kpx.diagnose.diff import diff
+
+    with looking():
+        view = viewpoint(settings, files, here=True)
+        report = diff(read(view))
+        if not report.equal and view.daemon_pid and not files:
+            # The cluster and the kernel are read at different moments, and a change may fall between them.
+            time.sleep(_SETTLE)
+            report = diff(read(view), report)
+    out.show(report, output, _print)
+    sys.exit(0 if report.equal else 1)
+
+
+def _print(report: Diff) -> None:
+    rows: list[Sequence[out.Cell]] = []
+    for d in report.differences:
+        first, *rest = d.details or ["-"]
+        rows.append((d.service or "-", str(d.destination or "node-wide"), out.status(d.change), first))
+        rows += [("", "", "", detail) for detail in rest]
+    if rows:
+        out.table(rows, ("SERVICE", "FRONTEND", "IN KERNEL", "DETAIL"))
+        out.line()
+    verdict = plural(len(report.differences), "difference") if rows else "No differences"
+    out.line(f"{verdict}; {plural(report.frontends, 'frontend')} planned in {report.context.mode}")

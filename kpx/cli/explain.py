@@ -1,0 +1,113 @@
+"""`kpx explain`."""
+
+from collections.abc import Sequence
+
+import click
+
+from kpx.cli import output as out
+from kpx.cli.looking import looking, output_option, read, viewpoint
+from kpx.cli.options import with_settings
+from kpx.cli.sources import files_option
+from kpx.config.settings import Settings
+from kpx.diagnose.report import Backend, Counters, Explanation, Path, Route
+
+_VERDICTS = {"forward": "forwarded", "reject": "rejected", "drop": "dropped", "pass": "untouched"}
+_CLIENTS = {"pod": "a pod", "node": "the node", "outside": "outside"}
+_COUNTERS = {
+    "connections": "CONNECTIONS",
+    "active": "ACTIVE",
+    "bytes_in": "BYTES IN",
+    "bytes_out": "BYTES OUT",
+}
+
+
+@click.command("explain")
+@click.argument("target")
+@click.option(
+    "--from",
+    "source",
+    metavar="ADDRESS",
+    help="The client: an address, or pod, node or outside. Default: each.",
+)
+@files_option
+@output_option
+@with_settings(brief=True)
+def command(settings: Settings, target: str, source: str | None, files: Sequence[str], output: str) -> None:
+    """Show where a packet for a Service goes on this node, and why.
+
+    TARGET is NAMESPACE/NAME, ADDRESS:PORT[/PROTOCOL] or :NODEPORT.
+
+    \b
+    Examples:
+      kpx explain shop/orders-db
+      kpx explain 10.96.0.10:53/udp --from 10.244.1.7
+      kpx explain shop/storefront -f manifests/ --hostname-override node-1
+    """
+    from kpx.diagnose.explain import explain
+    from kpx.diagnose.question import Name, parse_source, parse_target
+
+    question, client = parse_target(target), None if source is None else parse_source(source)
+    with looking():
+        scene = read(viewpoint(settings, files), question.namespace if isinstance(question, Name) else None)
+        report = explain(scene, question, client)
+    out.show(report, output, _print)
+
+
+def _print(report: Explanation) -> None:
+    if report.skipped:
+        out.line("Service ", out.bold(report.skipped.service), f" gets no rules: {report.skipped.reason}.")
+        out.line()
+    shown: list[Sequence[out.Cell]] = []
+    for route in report.routes:
+        _print_heading(route)
+        for path in route.paths:
+            _print_path(path, report.client)
+            heads, rows = _endpoint_table(path.endpoints, route.traffic)
+            if rows and rows == shown:
+                out.table([("Endpoints", "as above")], indent=4)
+            elif rows:
+                out.table(shown := rows, heads, indent=4)
+        if route.kernel.state != "unread":
+            out.line("  Kernel: ", out.status(route.kernel.state))
+            out.table([(detail,) for detail in route.kernel.details], indent=4)
+        out.line()
+    out.findings(report.findings)
+    if report.routes and report.routes[0].kernel.state == "unread":
+        out.line(f"The kernel was not compared: {report.routes[0].kernel.details[0]}.")
+
+
+def _print_heading(route: Route) -> None:
+    port = f', port "{route.port_name}"' if route.port_name else ""
+    what = f"{route.kind} of Service {route.service}{port}" if route.kind else "no frontend"
+    out.line(out.bold(str(route.destination)), f"  {what}")
+    for note in route.notes:
+        out.line(f"  {note[0].upper()}{note[1:]}")
+
+
+def _print_path(path: Path, asked: str | None) -> None:
+    who = (
+        "anywhere"
+        if len(path.clients) == len(_CLIENTS)
+        else " or ".join(map(_CLIENTS.__getitem__, path.clients))
+    )
+    if asked and asked not in _CLIENTS:
+        who = f"{asked} ({who})"
+    joint = " " if path.verdict == "forward" else ", because "
+    out.line(f"  From {who}: ", out.status(_VERDICTS[path.verdict]), joint, path.summary)
+    out.table([(step.stage.capitalize().ljust(len("Endpoints")), step.text) for step in path.steps], indent=4)
+
+
+def _endpoint_table(
+    endpoints: Sequence[Backend], traffic: Sequence[Counters]
+) -> tuple[list[str], list[Sequence[out.Cell]]]:
+    counters = {(c.address, c.port): c for c in traffic}
+    fields = [field for field in _COUNTERS if any(getattr(c, field) is not None for c in traffic)]
+    rows: list[Sequence[out.Cell]] = []
+    for e in endpoints:
+        target = f"[{e.address}]:{e.port}" if ":" in e.address else f"{e.address}:{e.port}"
+        share = out.Styled(f"{e.share:.1%}", "green") if e.used else out.Styled("unused", "yellow")
+        counts = [getattr(counters.get((e.address, e.port)), field, None) for field in fields]
+        rows.append(
+            (target, e.node or "-", share, *("-" if n is None else f"{n:,}" for n in counts), e.reason)
+        )
+    return ["ENDPOINT", "NODE", "SHARE", *(_COUNTERS[field] for field in fields), "WHY"], rows

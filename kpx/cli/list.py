@@ -1,0 +1,55 @@
+"""`kpx list`."""
+
+from collections.abc import Sequence
+
+import click
+
+from kpx.cli import output as out
+from kpx.cli.looking import looking, namespace_option, output_option, read, viewpoint
+from kpx.cli.options import with_settings
+from kpx.cli.sources import files_option
+from kpx.config.settings import Settings
+from kpx.diagnose.report import Listing
+from kpx.text import some
+
+
+@click.command("list")
+@files_option
+@namespace_option
+@output_option
+@with_settings(brief=True)
+def command(settings: Settings, files: Sequence[str], namespace: str | None, output: str) -> None:
+    """List each Service's frontends, their endpoints and their state.
+
+    \b
+    Examples:
+      kpx list -n shop
+      kpx list -f manifests/ -o json
+    """
+    from kpx.diagnose.listing import listing
+
+    with looking():
+        scene = read(viewpoint(settings, files), namespace)
+    out.show(listing(scene, namespace), output, _print)
+
+
+def _print(report: Listing) -> None:
+    rows = [
+        (
+            r.service,
+            r.port_name or "-",
+            r.kind,
+            str(r.destination),
+            out.status(r.state),
+            some(r.endpoints, 3) or "-",
+        )
+        for r in report.frontends
+    ]
+    if rows:
+        out.table(rows, ("SERVICE", "PORT", "KIND", "FRONTEND", "STATE", "ENDPOINTS"))
+    if rows and report.skipped:
+        out.line()
+    if report.skipped:
+        out.table([(skipped.service, skipped.reason) for skipped in report.skipped], ("SKIPPED", "BECAUSE"))
+    elif not rows:
+        out.line("No Services")

@@ -1,0 +1,113 @@
+"""What the commands that only look have in common: their options, their settings and their reading."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
+
+import click
+
+from kpx.config.load import Flags, load_settings
+from kpx.config.settings import Settings
+from kpx.config.table import BY_FLAG
+from kpx.errors import InputError, KpxError
+
+if TYPE_CHECKING:
+    from kpx.diagnose.scene import Progress, Scene, Viewpoint
+
+output_option = click.option(
+    "-o", "--output", type=click.Choice(["text", "json"]), default="text", help="json is stable; text is not."
+)
+namespace_option = click.option("-n", "--namespace", metavar="NAME", help="Only this namespace.")
+
+
+@contextmanager
+def looking() -> Iterator[None]:
+    """These commands exit 1 when they find something, so any failure to look exits 2."""
+    import logging
+
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("warning: %(message)s"))
+    logging.basicConfig(handlers=[handler], level=logging.WARNING)
+    try:
+        yield
+    except KpxError as error:
+        raise InputError(str(error)) from None
+
+
+def viewpoint(own: Settings, files: Sequence[str] = (), *, here: bool = False) -> "Viewpoint":
+    """Files are judged by the flags alone, unless the command is about this machine (`here`)."""
+    from kpx.cli.output import warn
+    from kpx.diagnose.daemon import find_daemon, lock_sockets
+    from kpx.diagnose.scene import Viewpoint
+
+    for warning in own.warnings:
+        warn(warning)
+    ours = _flags(click.get_current_context())
+    view = Viewpoint(own, files, node_named="hostname-override" in ours, on_node=here)
+    if here or not files:
+        if (daemon := find_daemon()) and _take_daemon(view, daemon.pid, daemon.arguments, ours, here):
+            return view
+        if not daemon and lock_sockets():
+            view.notes.append("A kpx runs here, but its settings are out of reach: give the same flags.")
+    _take_marker(view, ours)
+    return view
+
+
+def _flags(context: click.Context) -> Flags:
+    given = {param.opts[-1][2:]: context.params.get(param.name or "") for param in context.command.params}
+    return {flag: values for flag, values in given.items() if flag in BY_FLAG and values}
+
+
+def _take_daemon(view: "Viewpoint", pid: int, arguments: list[str], ours: Flags, here: bool) -> bool:
+    from kpx.cli.run import command
+    from kpx.diagnose.daemon import inherit
+
+    try:
+        theirs = _flags(command.make_context("run", arguments))
+        home = inherit(pid, theirs, {}, Settings("")).node_name
+        view.settings = inherit(pid, theirs, ours, view.settings)
+    except (click.ClickException, InputError, OSError) as error:
+        view.notes.append(f"The settings of the running kpx (pid {pid}) cannot be read: {error}")
+        return False
+    view.daemon_pid, view.node_named, view.on_node = pid, True, here or view.settings.node_name == home
+    but = f", except {', '.join(f'--{flag}' for flag in ours)}" if ours else ""
+    view.notes.append(f"Using the settings of the running kpx (pid {pid}){but}.")
+    return True
+
+
+def _take_marker(view: "Viewpoint", ours: Flags) -> None:
+    from kpx.dataplane.nftables.marker import node_marker
+
+    with suppress(KpxError):  # no privilege, or no nftables
+        marker = node_marker()
+        if marker is None or not (view.on_node or (marker.source == "files") == bool(view.files)):
+            return
+        view.on_node = True
+        if marker.mode == "ipvs" and not ours.keys() & {"proxy-mode", "config"}:
+            view.settings = load_settings({**ours, "proxy-mode": ["ipvs"]})
+            view.notes.append("Using ipvs mode, as this node's rules do.")
+
+
+def read(view: "Viewpoint", namespace: str | None = None) -> "Scene":
+    from kpx.diagnose.scene import read_scene
+
+    if not sys.stderr.isatty() or "-" in view.files:
+        return read_scene(view, namespace)
+    with _progress() as progress:
+        return read_scene(view, namespace, progress)
+
+
+@contextmanager
+def _progress() -> Iterator["Progress"]:
+    from rich.console import Console
+    from rich.text import Text
+
+    counts: dict[str, int] = {}
+    with Console(stderr=True).status("Reading") as status:
+
+        def show(kind: str, count: int) -> None:
+            counts[kind] = count
+            status.update(Text("Reading: " + ", ".join(f"{n:,} {name}s" for name, n in counts.items())))
+
+        yield show

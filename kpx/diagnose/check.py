@@ -1,0 +1,59 @@
+"""Every finding: the planner's, and those that need a view of the whole cluster or of this node."""
+
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from kpx.diagnose.endpoints import endpoint_findings
+from kpx.diagnose.report import Check, Problem
+from kpx.diagnose.scene import Scene
+from kpx.diagnose.strays import stray_findings
+from kpx.kube.objects import Service
+from kpx.net import FAMILIES, family_of, parse_address
+from kpx.plan.findings import Finding
+from kpx.plan.service import skip_reason
+from kpx.sync.model import Model
+
+_ORDER = {"error": 0, "warning": 1, "info": 2}
+_NEVER_ASSIGNED = {4: parse_address("0.128.0.0"), 6: parse_address("100::")}
+# Each of these already says why the Service has no endpoints.
+_CAUSES = ("port-", "slice-", "fqdn-slice", "address-family-mismatch")
+
+
+def check(scene: Scene, namespace: str | None, ignored: Collection[str]) -> Check:
+    def within(name: str | None) -> bool:
+        return namespace is None or (name or "").startswith(f"{namespace}/")
+
+    found = [f for f in all_findings(scene) if f.code not in ignored and (within(f.id) or within(f.service))]
+    services = sum(map(within, scene.model.store.services))
+    return Check(context=scene.context, services=services, findings=list(map(Problem.of, found)))
+
+
+def all_findings(scene: Scene) -> list[Finding]:
+    model = _as_applied(scene)
+    served = [s for _, s in sorted(model.store.services.items()) if not skip_reason(s, model.view)]
+    found = [*model.findings(), *stray_findings(model.store, served, scene.hidden)]
+    explained = {f.service for f in found if f.severity == "error" and f.code.startswith(_CAUSES)}
+    owners = {ip: service.id for service in scene.snapshot.services for ip in service.cluster_ips}
+    for service in served:
+        found += endpoint_findings(model, scene.context, service, owners, service.id in explained)
+    return sorted(dict.fromkeys(found), key=lambda f: (_ORDER[f.severity], f.id, f.code, f.cause))
+
+
+def _as_applied(scene: Scene) -> Model:
+    """Plans Services that have no clusterIP yet as if a cluster had assigned one, so that clashes show."""
+    model, services = scene.model, scene.snapshot.services
+    if all(s.cluster_ips or skip_reason(s, model.view) for s in services):
+        return model
+    assigned = [s if s.cluster_ips else _assign(model, s, n) for n, s in enumerate(services)]
+    return Model.of(model.settings, replace(scene.snapshot, services=assigned), model.host)
+
+
+def _assign(model: Model, service: Service, number: int) -> Service:
+    """Where the Service names no family, the cluster's is taken to be whichever its author used."""
+    used = {part.address_type for part in model.store.slices_of(service.id)}
+    used |= {f"IPv{family_of(address)}" for address in service.external_ips}
+    used |= {f"IPv{cidr.family}" for cidr in service.source_ranges}
+    families = [f for f in FAMILIES if f"IPv{f}" in (service.ip_families or used)] or [FAMILIES[0]]
+    bases = [_NEVER_ASSIGNED[family] for family in families]
+    return replace(service, cluster_ips=tuple((int.from_bytes(b) + number).to_bytes(len(b)) for b in bases))

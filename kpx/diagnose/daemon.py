@@ -1,0 +1,88 @@
+"""Finds the kpx that is running on this node, so that a command can look with its settings."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from kpx.config.load import Flags, load_settings
+from kpx.config.settings import Settings
+
+_LOCK = "@kpx/lock"
+# The setting that each flag decides, for those flags that a config file would otherwise silence.
+OVERRIDES = {
+    "kubeconfig": "kubeconfig",
+    "proxy-mode": "mode",
+    "cluster-cidr": "cluster_cidrs",
+    "detect-local-mode": "detect_local",
+    "pod-bridge-interface": "pod_bridge_interface",
+    "pod-interface-name-prefix": "pod_interface_prefix",
+    "nodeport-addresses": "node_port_addresses",
+    "bind-address": "bind_address",
+    "masquerade-all": "masquerade_all",
+    "iptables-masquerade-bit": "masquerade_bit",
+    "ipvs-scheduler": "ipvs.scheduler",
+    "ipvs-exclude-cidrs": "ipvs.exclude_cidrs",
+}
+
+
+class Daemon(NamedTuple):
+    pid: int
+    arguments: list[str]  # those after `run`
+
+
+def lock_sockets() -> set[str]:
+    """The node lock, as /proc names it. Connecting would ask too, but fills a queue that nobody empties."""
+    with suppress(OSError):
+        rows = map(str.split, Path("/proc/thread-self/net/unix").read_text(errors="replace").split("\n"))
+        return {f"socket:[{row[6]}]" for row in rows if row[7:] == [_LOCK]}
+    return set()
+
+
+def find_daemon() -> Daemon | None:
+    sockets = lock_sockets()
+    for process in Path("/proc").glob("[0-9]*") if sockets else ():
+        with suppress(OSError):
+            words = os.fsdecode((process / "cmdline").read_bytes()).split("\0")[:-1]
+            # Any user can take the lock, and a kubeconfig can name a program to run.
+            if "run" in words and _user(process) in (0, os.geteuid()) and sockets & _open_files(process):
+                return Daemon(int(process.name), words[words.index("run") + 1 :])
+    return None
+
+
+def _user(process: Path) -> int:
+    """The real user. The directory's owner is not proof: a process can make that root."""
+    return int((process / "status").read_bytes().partition(b"\nUid:")[2].split()[0])
+
+
+def _open_files(process: Path) -> set[str]:
+    names = set()
+    for descriptor in (process / "fd").iterdir():
+        with suppress(FileNotFoundError):
+            names.add(os.readlink(descriptor))
+    return names
+
+
+def inherit(pid: int, theirs: Flags, ours: Mapping[str, Sequence[str]], own: Settings) -> Settings:
+    """The daemon's settings, except where one of our flags, which gave `own`, says otherwise."""
+    directory = os.readlink(f"/proc/{pid}/cwd")
+    flags = {**theirs, **ours}
+    if "config" in theirs and "config" not in ours:
+        flags["config"] = [f"/proc/{pid}/root{os.path.join(directory, theirs['config'][-1])}"]
+    settings = load_settings(flags)
+    if settings.kubeconfig and not own.kubeconfig:
+        # From outside the daemon's container its credentials are out of reach.
+        path = os.path.join(directory, settings.kubeconfig)
+        settings = replace(settings, kubeconfig=path if os.access(path, os.R_OK) else "")
+    for flag in ours.keys() & OVERRIDES.keys():
+        section, _, name = OVERRIDES[flag].rpartition(".")
+        if section:
+            settings = replace(settings, ipvs=replace(settings.ipvs, **{name: getattr(own.ipvs, name)}))
+        else:
+            settings = replace(settings, **{name: getattr(own, name)})
+    if own.kubeconfig:  # the daemon's --master belongs with its own credentials
+        settings = replace(settings, master=own.master)
+    return settings

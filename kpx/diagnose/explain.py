@@ -1,0 +1,156 @@
+"""Puts together the answer of `kpx explain`."""
+
+from collections.abc import Iterator
+from contextlib import closing
+
+from msgspec.structs import replace
+
+from kpx.dataplane import backends
+from kpx.dataplane.interface import Dataplane, Difference
+from kpx.dataplane.nftables.marker import node_marker
+from kpx.diagnose import unmatched
+from kpx.diagnose.check import all_findings
+from kpx.diagnose.clients import KINDS, Client, client_at, typical
+from kpx.diagnose.listing import claims_of, unplanned
+from kpx.diagnose.question import Name, find_service
+from kpx.diagnose.report import (
+    ClientKind,
+    Counters,
+    Destination,
+    Explanation,
+    KernelState,
+    Path,
+    Problem,
+    Route,
+    Skipped,
+)
+from kpx.diagnose.scene import Scene
+from kpx.diagnose.trace import match, trace
+from kpx.errors import InputError, KpxError
+from kpx.frontend import Frontend, Key, Kind
+from kpx.kube.objects import Service
+from kpx.net import ANY, family_of, format_address, split_target
+
+Source = ClientKind | bytes | None
+_CHANGES = {
+    "missing": "it lacks this frontend",
+    "extra": "it has a frontend here, and should not",
+    "changed": "its frontend is not as planned",
+}
+
+
+def explain(scene: Scene, target: Key | Name, source: Source) -> Explanation:
+    model = scene.model
+    asked = find_service(model.store, target) if isinstance(target, Name) else None
+    keys = [claim.key for claim in claims_of(model, asked)] if asked else []
+    if isinstance(target, Key):
+        twins = [target._replace(address=ANY[f]) for f in ANY] if target.is_node_port else []
+        keys = [key for key in twins if key in model.frontends] or [target]
+    if isinstance(source, bytes) and keys:
+        keys = [key for key in keys if key.family == family_of(source)]
+        if not keys:
+            raise InputError(f"--from is an IPv{family_of(source)} address, and the destination is not")
+    with closing(backends.for_reading(model.settings)) as dataplane:
+        kernel = _Kernel(scene, dataplane) if keys else None
+        routes = [_route(scene, dataplane, kernel, key, source, asked) for key in keys if kernel]
+    if not scene.context.node and any(path.pool == "local" for route in routes for path in route.paths):
+        scene.context.notes.append("A Local policy depends on the node: name one with --hostname-override.")
+    services = {asked.id} if asked else {route.service for route in routes if route.service}
+    reason = unplanned(model, asked) if asked else None
+    return Explanation(
+        context=scene.context,
+        client=format_address(source) if isinstance(source, bytes) else source,
+        skipped=Skipped(asked.id, reason) if asked and reason else None,
+        routes=routes,
+        findings=[Problem.of(f) for f in all_findings(scene) if f.service in services],
+    )
+
+
+def _route(
+    scene: Scene, dataplane: Dataplane, kernel: "_Kernel", key: Key, source: Source, asked: Service | None
+) -> Route:
+    paths: list[Path] = []
+    for client in _clients(scene, key, source):
+        path = trace(scene, dataplane, key, client)
+        if same := next((p for p in paths if replace(p, clients=path.clients) == path), None):
+            same.clients += path.clients
+        else:
+            paths.append(path)
+    frontend, destination = match(scene.model, key), Destination.of(key)
+    if frontend is None:
+        owner = asked or unmatched.owner(scene, key)
+        return Route(destination, owner.id if owner else None, None, None, [], paths, kernel.state(key))
+    return Route(
+        destination,
+        frontend.service,
+        frontend.kind.name,
+        frontend.port_name,
+        list(_notes(scene, frontend)),
+        paths,
+        kernel.state(frontend.key),
+        kernel.traffic(frontend),
+    )
+
+
+def _clients(scene: Scene, key: Key, source: Source) -> list[Client]:
+    if isinstance(source, bytes):
+        return [client_at(scene, source)]
+    return [typical(scene, kind, key.family) for kind in KINDS if source in (None, kind)]
+
+
+def _notes(scene: Scene, frontend: Frontend) -> Iterator[str]:
+    if frontend.kind == Kind.NodePort:
+        key, rules = frontend.key, scene.model.rules
+        if addresses := [format_address(a) for a in rules.node_port_addresses if family_of(a) == key.family]:
+            yield f"it answers on {', '.join(addresses)}"
+        elif scene.on_node or scene.snapshot.node:
+            yield f"it answers nowhere: no IPv{key.family} address of the node fits --nodeport-addresses"
+    for name, plan in scene.model.plans.items():
+        if name != frontend.service and any(rival.key == frontend.key for rival in plan.frontends):
+            yield f"Service {name} claims it too, and loses"
+
+
+class _Kernel:
+    """What this node really holds, when that can be read and is meant to match."""
+
+    def __init__(self, scene: Scene, dataplane: Dataplane) -> None:
+        self._scene, self._dataplane = scene, dataplane
+        self._differences: list[Difference] = []
+        try:
+            self._unread = self._read()
+        except KpxError as error:
+            self._unread = str(error)
+
+    def _read(self) -> str | None:
+        scene = self._scene
+        if not scene.on_node:
+            return "this machine is not the node"
+        if scene.context.source == "files" and (marker := node_marker()) and marker.source != "files":
+            return "its rules came from a cluster, not from files"
+        self._differences = self._dataplane.compare(scene.model.rules, scene.model.frontends)
+        return None
+
+    def state(self, key: Key) -> KernelState:
+        if self._unread:
+            return KernelState("unread", [self._unread])
+        keys = {None, key}
+        if (
+            key not in self._scene.model.frontends
+            and key.address in self._scene.model.rules.node_port_addresses
+        ):
+            keys.add(key._replace(address=ANY[key.family]))
+        found = [d for d in self._differences if d.key in keys]
+        details = [line for d in found for line in d.details or (_CHANGES[d.change],)]
+        return KernelState("differs" if details else "agrees", details)
+
+    def traffic(self, frontend: Frontend) -> list[Counters]:
+        model = self._scene.model
+        if self._unread or not (model.rules.count_traffic or model.settings.mode == "ipvs"):
+            return []
+        rows = []
+        for target, t in sorted(self._dataplane.target_traffic(model.rules, frontend).items()):
+            address, port = split_target(target)
+            rows.append(
+                Counters(format_address(address), port, t.connections, t.active, t.bytes_in, t.bytes_out)
+            )
+        return rows

@@ -1,0 +1,69 @@
+"""Every address that each Service names, and what this node does with it."""
+
+from typing import NamedTuple
+
+from kpx.diagnose.report import Destination, Listing, Row, Skipped, State
+from kpx.diagnose.scene import Scene
+from kpx.frontend import Frontend, Key, Kind
+from kpx.kube.objects import Service
+from kpx.net import format_target
+from kpx.plan.service import skip_reason
+from kpx.sync.model import Model
+
+
+class Claim(NamedTuple):
+    key: Key
+    kind: Kind
+    port_name: str
+
+
+def claims_of(model: Model, service: Service) -> list[Claim]:
+    """Its frontends, won or lost, and the load balancer addresses that it asks to be left alone."""
+    found = {f.key: Claim(f.key, f.kind, f.port_name) for f in model.plans[service.id].frontends}
+    proxied = [entry.address for entry in service.ingress if entry.address and entry.proxied]
+    for address in proxied if found else ():
+        for port in service.ports:
+            key = Key(address, port.protocol, port.port)
+            found.setdefault(key, Claim(key, Kind.LoadBalancer, port.name))
+    return sorted(found.values(), key=lambda claim: (claim.port_name, claim.key.family, claim.kind))
+
+
+def unplanned(model: Model, service: Service) -> str | None:
+    """Why the Service has no frontend at all, if it has none."""
+    if model.plans[service.id].frontends:
+        return None
+    if reason := skip_reason(service, model.view):
+        return reason
+    return "its IP family is switched off on this node" if service.cluster_ips else "it has no clusterIP yet"
+
+
+def listing(scene: Scene, namespace: str | None) -> Listing:
+    model, rows, skipped = scene.model, [], []
+    for name, service in sorted(model.store.services.items()):
+        if namespace in (None, name.partition("/")[0]):
+            rows += [_row(scene, name, claim) for claim in claims_of(model, service)]
+            if reason := unplanned(model, service):
+                skipped.append(Skipped(name, reason))
+    for broken in scene.snapshot.unusable:
+        if broken.kind == "Service" and namespace in (None, broken.id.partition("/")[0]):
+            skipped.append(Skipped(broken.id, f"it cannot be read: {broken.reason}"))
+    return Listing(context=scene.context, frontends=rows, skipped=skipped)
+
+
+def _row(scene: Scene, service: str, claim: Claim) -> Row:
+    row = Row(service, claim.port_name, claim.kind.name, Destination.of(claim.key), "not-captured", None, [])
+    winner = scene.model.frontends.get(claim.key)
+    if winner and winner.service == service:
+        row.state, row.pool = _state(scene, winner), winner.pool.scope
+        row.endpoints = list(map(format_target, winner.pool.targets))
+    elif winner:
+        row.state = "contested"
+    return row
+
+
+def _state(scene: Scene, frontend: Frontend) -> State:
+    if frontend.reject:
+        return "rejects"
+    if frontend.pool.scope == "local" and not scene.context.node:
+        return "per-node"
+    return "ok" if frontend.pool.targets else "drops"

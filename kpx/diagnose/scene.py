@@ -1,0 +1,92 @@
+"""What a command looks at: the objects, planned for one node."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from kpx.config.settings import Settings
+from kpx.diagnose.report import Context
+from kpx.frontend import Kind
+from kpx.kube.objects import HEADLESS_LABEL, Slice, Snapshot
+from kpx.plan.node import Host
+from kpx.sync.host import local_host
+from kpx.sync.model import Model
+
+Progress = Callable[[str, int], None]
+
+
+class Viewpoint(Struct):
+    """What is known before anything is read."""
+
+    settings: Settings
+    files: Sequence[str] = ()
+    node_named: bool = False  # by the user or by the daemon, rather than guessed from the host name
+    on_node: bool = False  # kpx runs on this machine, or has left rules on it
+    daemon_pid: int | None = None
+    notes: list[str] = []
+
+    def context(self, node: str | None, *notes: str) -> Context:
+        mode, every = self.settings.mode, [*self.notes, *notes]
+        return Context("files" if self.files else "cluster", node, mode, self.daemon_pid, every)
+
+
+class Scene(Struct):
+    model: Model
+    snapshot: Snapshot
+    context: Context
+    on_node: bool  # this machine is the node that the plan is for
+    cluster_ips: frozenset[bytes]  # those that the node serves
+    hidden: list[Slice] = []  # labelled headless, so that no proxy sees them
+
+    @classmethod
+    def of(cls, view: Viewpoint, snapshot: Snapshot, api_servers: tuple[bytes, ...] = ()) -> "Scene":
+        node, here = snapshot.node, local_host(api_servers)
+        settings = replace(view.settings, node_name=node.id) if node else view.settings
+        on_node = view.on_node or bool(node and (here.addresses or frozenset()).intersection(node.addresses))
+        model = Model.of(settings, snapshot, here if on_node else Host(api_servers=here.api_servers))
+        name = settings.node_name if node or view.node_named or on_node else None
+        notes = []
+        if name and not node and not view.files:
+            notes.append(f"No Node named {name} was found, so its addresses and zone are unknown.")
+        served = frozenset(f.key.address for f in model.frontends.values() if f.kind == Kind.ClusterIP)
+        return cls(model, snapshot, view.context(name, *notes), on_node, served)
+
+
+def read_scene(view: Viewpoint, namespace: str | None = None, progress: Progress | None = None) -> Scene:
+    """Every namespace is read, since any may claim an address. `namespace` is for users who may not."""
+    if view.files:
+        from kpx.kube.manifests import read_manifests
+
+        return Scene.of(view, read_manifests(view.files, view.settings.node_name))
+    from kpx.kube.failures import ApiError
+
+    try:
+        return _read_cluster(view, None, progress)
+    except ApiError as error:
+        if error.status != 403 or not namespace:
+            raise
+    scene = _read_cluster(view, namespace, progress)
+    scene.context.notes.append(f"You may read only namespace {namespace}, so claims from others are unknown.")
+    return scene
+
+
+def _read_cluster(view: Viewpoint, namespace: str | None, progress: Progress | None) -> Scene:
+    from kpx.kube.client import Connection, connect
+    from kpx.kube.cluster import read_cluster
+    from kpx.kube.listing import Collection, Selectors
+
+    settings = view.settings
+    client = connect(settings.kubeconfig, settings.master)
+    with closing(Connection(client)) as connection:
+        selectors = Selectors(HEADLESS_LABEL, namespace=namespace or "")
+        hidden, _ = Collection(connection, "EndpointSlice", selectors).read(lambda _: None)
+    snapshot = read_cluster(
+        client, settings.node_name, service_proxy_name=None, namespace=namespace, progress=progress
+    )
+    names = {part.id for part in hidden}
+    snapshot.slices = [part for part in snapshot.slices if part.id not in names]
+    scene = Scene.of(view, snapshot, client.targets())
+    scene.hidden = [part for part in hidden if isinstance(part, Slice)]
+    return scene

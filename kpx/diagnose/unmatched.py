@@ -1,0 +1,72 @@
+"""What becomes of a packet that no frontend takes, and why none does."""
+
+from kpx.diagnose.clients import Client, node_addresses
+from kpx.diagnose.report import Path, Verdict
+from kpx.diagnose.scene import Scene
+from kpx.frontend import Key
+from kpx.kube.objects import Service
+from kpx.net import ANY, PROTOCOL_NAMES, TCP, format_address, is_loopback, make_target
+from kpx.plan.service import skip_reason
+from kpx.text import some
+
+
+def stopped(scene: Scene, address: bytes, client: Client) -> Verdict | None:
+    """The filter after DNAT, which sees what the node forwards or sends."""
+    if client.kind != "node" and address in scene.model.rules.host_addresses:
+        return None
+    if address in scene.cluster_ips:
+        return "reject"
+    return "drop" if any(cidr.covers(address) for cidr in scene.model.rules.service_cidrs) else None
+
+
+def owner(scene: Scene, key: Key) -> Service | None:
+    """The Service that names the address, preferably with the port."""
+    named = [
+        service
+        for _, service in sorted(scene.model.store.services.items())
+        if key.address in (*service.cluster_ips, *service.external_ips, *(i.address for i in service.ingress))
+    ]
+    return next((service for service in named if _has_port(service, key)), named[0] if named else None)
+
+
+def path(scene: Scene, key: Key, client: Client) -> Path:
+    verdict = stopped(scene, key.address, client)
+    to_api = key.protocol == TCP and make_target(key.address, key.port) in scene.model.rules.api_servers
+    if key.family not in scene.model.rules.families:
+        return Path([client.kind], "pass", "family-disabled", f"IPv{key.family} is switched off on this node")
+    if to_api and (client.kind == "node" or not verdict):
+        return Path(
+            [client.kind], "pass", "api-server", "kpx reaches the API server there, so never blocks it"
+        )
+    return Path([client.kind], verdict or "pass", *_why(scene, key, verdict))
+
+
+def _has_port(service: Service, key: Key) -> bool:
+    return any((port.protocol, port.port) == key[1:] for port in service.ports)
+
+
+def _why(scene: Scene, key: Key, verdict: Verdict | None) -> tuple[str, str]:
+    service, model = owner(scene, key), scene.model
+    if service and (reason := skip_reason(service, model.view)):
+        return "not-served", f"kpx leaves Service {service.id} alone: {reason}"
+    if service and any(i.address == key.address and i.proxied for i in service.ingress):
+        return "ip-mode-proxy", "its ipMode is Proxy, so packets must really reach the load balancer"
+    if service and _has_port(service, key):
+        return "wrong-family", f"Service {service.id} has no IPv{key.family} clusterIP"
+    if node_port := model.frontends.get(key._replace(address=ANY[key.family])):
+        answering = [a for a in model.rules.node_port_addresses if len(a) == len(key.address)]
+        where = f"answers only on {some(map(format_address, answering))} (--nodeport-addresses)"
+        if is_loopback(key.address):
+            where = "never answers on loopback"
+        elif not answering:
+            where = f"answers on the node's addresses, and no IPv{key.family} one is known"
+        if not service and not verdict:
+            return "not-a-node-port-address", f"NodePort {key.port} of Service {node_port.service} {where}"
+    if service:
+        ports = some(f"{port.port}/{PROTOCOL_NAMES[port.protocol]}" for port in service.ports)
+        return "no-such-port", f"Service {service.id} has no such port, only {ports}"
+    if verdict:
+        return "unallocated", "the address is in a ServiceCIDR, and no Service has it"
+    if key.is_node_port or key.address in node_addresses(scene):
+        return "no-such-node-port", f"no Service has the NodePort {key.port}/{PROTOCOL_NAMES[key.protocol]}"
+    return "no-service", "no Service has this address"

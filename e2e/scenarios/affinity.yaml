@@ -102,13 +102,13 @@
           ipvs: {because: "the kernel keeps a pin until its closed connections have expired, and looks once a minute"}
 
 - name: a full pin table drops no traffic
-  better: kube-proxy drops new clients
   families: [IPv4]
   protocols: [UDP]
   slow_in_vm: true
   steps:
+    # Not masqueraded, or the flood would use up the node's source ports instead.
     - services:
-        web: {clusterIP: 10.96.2.8, sessionAffinity: ClientIP, endpoints: [far1]}
-    - flood: 10.96.2.8:80
+        web: {clusterIP: 10.96.2.8, ingress: [203.0.113.28], externalTrafficPolicy: Local, sessionAffinity: ClientIP, endpoints: [pod2]}
+    - flood: 203.0.113.28:80
       expect:
-        - {to: 10.96.2.8:80, crowd: 20, reach: [far1]}
+        - {to: 203.0.113.28:80, crowd: 20, reach: [pod2]}

@@ -1,0 +1,56 @@
+# Each target installs what it needs. docs/testing.md says what they run.
+
+PY := .venv/bin/python
+SEALED := $(PY) -m e2e.lab.seal
+VM := $(PY) -m e2e.lab.vm
+# Most end-to-end time is spent waiting, so more labs than cores pay off.
+LABS ?= 4
+VM_LABS ?= 2
+# More pytest arguments, as in: make test-nftables ARGS='-k affinity'
+ARGS ?=
+PYTEST := pytest -q --timeout 900 $(ARGS)
+
+.PHONY: demo test test-unit test-nftables test-ipvs test-vm test-install parity lint setup
+.NOTPARALLEL:
+
+demo:
+	@scripts/setup demo
+	@$(SEALED) python -m e2e.demo
+
+setup:
+	@scripts/setup test
+
+test: test-unit test-nftables test-ipvs
+
+test-unit: setup
+	$(PY) -m $(PYTEST) tests -n 2
+
+test-nftables: setup
+	$(SEALED) $(PYTEST) e2e -n $(LABS) --proxy nftables
+
+test-ipvs: setup
+	@set -e; if $(SEALED) ipvsadm --list >/dev/null 2>&1; then \
+		set -x; $(SEALED) $(PYTEST) e2e -n $(LABS) --proxy ipvs; \
+	else \
+		scripts/setup-vm; \
+		set -x; $(VM) $(PYTEST) e2e -n $(VM_LABS) --proxy ipvs -m 'not slow_in_vm'; \
+	fi
+
+test-vm: setup
+	@scripts/setup-vm
+	$(VM) $(PYTEST) e2e/test_scenarios.py -n $(VM_LABS) --proxy nftables
+	$(VM) $(PYTEST) e2e -n $(VM_LABS) --proxy ipvs -m slow_in_vm
+
+test-install: setup
+	$(PY) -m e2e.install
+
+parity: setup
+	$(SEALED) $(PYTEST) e2e -n $(LABS) --proxy kube-proxy
+
+lint:
+	@scripts/setup lint
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/mypy e2e/lab e2e/runner e2e/demo.py
+	.venv/bin/lint-imports

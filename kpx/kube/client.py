@@ -1,6 +1,6 @@
 """HTTP requests to the API server. Every failure is an ApiError that names its remedy.
 
-Built on http.client: importing urllib3 or `kubernetes` would be a large part of a cold start.
+Built on http.client: importing `kubernetes` would be a large part of a cold start, and double its memory.
 """
 
 import http.client
@@ -156,13 +156,16 @@ class Connection:
         self._client.count(str(response.status))
         if response.status < 300:
             return response
+        raise self._refusal(response)
+
+    def _refusal(self, response: http.client.HTTPResponse) -> ApiError:
         status = Status.parse(_body(response))
         status.code = response.status
         error = refusal(status, str(self._client.url), self._request.action)
         wait = response.getheader("Retry-After", "")
         if wait.isdecimal() and len(wait) < 10:
             error.retry_after = int(wait)
-        raise error
+        return error
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

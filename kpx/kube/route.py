@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 
 from kpx.errors import InputError
 from kpx.kube.credentials import basic_auth
-from kpx.net import Cidr, is_loopback, make_target, parse_address
+from kpx.net import Cidr, format_address, is_loopback, make_target, parse_address
 
 CONNECT_TIMEOUT = 5
 DNS_PATIENCE = 1  # how long a connection waits for fresh addresses when it has old ones
@@ -103,23 +103,21 @@ class Route:
     def dial(self) -> socket.socket:
         if not self._hop.address:
             self._refresh()
-        failure = OSError(f"cannot resolve {self._hop.host}: {self._dns_error}")
-        for address in self._addresses:
-            family = socket.AF_INET if len(address) == 4 else socket.AF_INET6
-            try:
-                return self._open(family, socket.inet_ntop(family, address))
-            except OSError as error:
-                failure = error
-        raise failure
+        if not (addresses := self._addresses):
+            raise OSError(f"cannot resolve {self._hop.host}: {self._dns_error}")
+        for address in addresses[:-1]:
+            with suppress(OSError):
+                return self._open(address)
+        return self._open(addresses[-1])
 
-    def _open(self, family: int, host: str) -> socket.socket:
-        sock = socket.socket(family)
+    def _open(self, address: bytes) -> socket.socket:
+        sock = socket.socket(socket.AF_INET if len(address) == 4 else socket.AF_INET6)
         try:
             sock.settimeout(CONNECT_TIMEOUT)
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             for option, value in _TCP_OPTIONS.items():
                 sock.setsockopt(socket.IPPROTO_TCP, option, value)
-            sock.connect((host, self._hop.port))
+            sock.connect((format_address(address), self._hop.port))
             if self._proxy:
                 (_socks5 if self._proxy.scheme == "socks5" else _tunnel)(sock, self._proxy, self._server)
         except BaseException:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
 
-from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_random_exponential
+from tenacity import RetryCallState, Retrying, retry_if_result, wait_random_exponential
 
 from kpx.kube.client import Client, Connection
 from kpx.kube.failures import ApiError
@@ -59,17 +59,20 @@ class Watcher:
         if not self._wanted:
             self._emit(Listed(self.kind, []))
             threading.Event().wait()
-        retrying = Retrying(retry=retry_if_exception_type(ApiError), wait=self._pause)
+        retrying = Retrying(retry=retry_if_result(lambda asked: asked is not None), wait=self._pause)
         with closing(self._connection):
             while True:
                 retrying(self._attempt)
 
     def _pause(self, state: RetryCallState) -> float:
-        error = state.outcome.exception() if state.outcome else None
-        asked = error.retry_after if isinstance(error, ApiError) else 0
+        asked: float = state.outcome.result() if state.outcome else 0
         return max(0, min(asked, MAX_RETRY_AFTER)) + (SLOW_BACK_OFF if self._absent else BACK_OFF)(state)
 
-    def _attempt(self) -> None:
+    def _attempt(self) -> float | None:
+        """None if it worked, else the pause that the server asked for.
+
+        An exception that tenacity held on to would keep its frames alive, and with them half a list.
+        """
         try:
             if self._version and self._interrupted:
                 self._check_history()
@@ -78,7 +81,8 @@ class Watcher:
             self._watch()
         except ApiError as error:
             self._failed(error)
-            raise
+            return error.retry_after
+        return None
 
     def _check_history(self) -> None:
         """After etcd is restored from a backup, a watch from a future version hears nothing."""

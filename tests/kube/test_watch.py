@@ -1,3 +1,4 @@
+import gc
 import logging
 import time
 
@@ -7,7 +8,7 @@ from kpx.errors import InputError
 from kpx.kube import watch
 from kpx.kube.failures import ApiError, Outage
 from kpx.kube.listing import selectors_for
-from kpx.kube.objects import Listed
+from kpx.kube.objects import Listed, Service
 from tests.kube.scripted import error_event, event, page, refuse, reply, stream
 
 
@@ -195,3 +196,14 @@ def test_names_cannot_add_terms_to_a_selector():
     assert selectors_for("a,b=c", "")["Node"].fields == r"metadata.name=a\,b\=c"
     with pytest.raises(InputError, match="not a label value"):
         selectors_for("n1", "a,b")
+
+
+def test_a_list_that_failed_is_freed_without_the_cycle_collector(play, caplog):
+    caplog.set_level(logging.ERROR)  # a captured record would hold its exception
+    gc.disable()
+    try:
+        play(*[page("half-listed", more="next"), refuse(500)] * 3, page())
+        held = [found for found in gc.get_objects() if type(found) is list and found]
+    finally:
+        gc.enable()
+    assert not any(isinstance(found[0], Service) and found[0].id == "default/half-listed" for found in held)

@@ -80,6 +80,9 @@ def _program(model: Model, source: Source, force: bool) -> None:
         raise KpxError(
             f"the kernel refused {some(f'Service {name} ({why})' for name, why in refused.items())}"
         )
+    from kpx.dataplane.takeover.handover import take_over_once
+
+    take_over_once(model.settings)
 
 
 def _warn(words: object, severity: str = "warning") -> None:

@@ -69,8 +69,18 @@ def run(settings: Settings) -> None:
         _start("address watch", follow_addresses, loop)
         _start("conntrack cleaner", flows.run, loop)
         _start("Event writer", events.run, loop)
+        loop.on_live = threading.Thread(target=_take_over, args=(settings, loop), daemon=True).start
         tune_node(settings)
         loop.run()
+
+
+def _take_over(settings: Settings, loop: Loop) -> None:
+    from kpx.dataplane.takeover.handover import take_over
+
+    try:
+        take_over(settings)
+    except KpxError as error:
+        loop.post(error)
 
 
 def _start(name: str, work: Callable[[], None], loop: Loop) -> None:

@@ -1,0 +1,1 @@
+"""Removes what kube-proxy left on the node, once kpx's own rules are live."""

@@ -154,7 +154,6 @@ class Loop:
         if synced.reloaded:
             counts = plural(len(model.frontends), "frontend"), plural(len(model.plans), "Service")
             log.info("programmed %s of %s in %.0f ms", *counts, took * 1000)
-            gc.freeze()  # or each full collection would walk every Service, and hold up an update
         elif synced.changed:
             log.debug("updated %s in %.1f ms", plural(synced.changed, "frontend"), took * 1000)
         for service, reason in synced.newly_refused.items():
@@ -171,4 +170,5 @@ class Loop:
         if not self._inbox.empty():
             self._health.queued()
         if first:
+            gc.freeze()  # or each full collection would walk every Service, and hold up an update
             self.on_live()

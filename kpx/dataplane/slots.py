@@ -6,11 +6,14 @@ from functools import lru_cache
 from hashlib import blake2b
 from math import gcd
 
+from msgspec import Struct
+
 from kpx.frontend import MAX_TARGETS, Pool, Scheduler
 
 # Primes, as Maglev needs. Its table must not resize as endpoints come and go, so it never uses the first.
 HASH_SIZES = (251, 4093, 65521)
-_MAGLEV_SMALL_POOL = 400
+_MAGLEV_SMALL_POOL = 256
+_MAGLEV_CAP_PERCENT = 110
 _WEIGHTED_SLOTS = 4096
 
 
@@ -73,28 +76,47 @@ def _interleave(targets: Sequence[bytes], counts: Sequence[int]) -> list[bytes]:
     return [target for _, target in sorted(places)]
 
 
-def _quotas(pool: Pool, size: int) -> list[int]:
-    return apportion(pool.weights or [1] * len(pool.targets), size)
-
-
 def _source_hash(pool: Pool) -> list[bytes]:
     size = next((size for size in HASH_SIZES if size >= 16 * len(pool.targets)), HASH_SIZES[-1])
-    return [t for t, count in zip(pool.targets, _quotas(pool, size), strict=True) for _ in range(count)]
+    counts = apportion(pool.weights or [1] * len(pool.targets), size)
+    return [t for t, count in zip(pool.targets, counts, strict=True) for _ in range(count)]
+
+
+class _Walker(Struct):
+    target: bytes
+    slot: int
+    step: int
+    pace: int  # heavier targets take more turns
+    room: int
+    credit: int
 
 
 @lru_cache(maxsize=64)  # a Service's frontends share a table, and an update needs the previous one
 def _maglev(pool: Pool) -> list[bytes]:
-    """Targets take turns to claim the next free slot in an order that depends only on their own address."""
+    """Each target walks the slots in an order that depends only on its address, and claims those still free.
+
+    The original algorithm walks on until every turn finds a slot. That balances exactly, but removing one of
+    50 targets then moves as many other clients as its own. Here a taken slot costs the turn, and a cap
+    bounds the imbalance instead.
+    """
     size = HASH_SIZES[1] if len(pool.targets) <= _MAGLEV_SMALL_POOL else HASH_SIZES[2]
-    cursors = {}
-    for target in pool.targets:
+    weights = pool.weights or (1,) * len(pool.targets)
+    whole, slots, free = sum(weights), [b""] * size, size
+    walkers = []
+    for target, weight in zip(pool.targets, weights, strict=True):
         digest = blake2b(target, digest_size=16).digest()
-        cursors[target] = [int.from_bytes(digest[:8]) % size, int.from_bytes(digest[8:]) % (size - 1) + 1]
-    slots = [b""] * size
-    for target in _interleave(pool.targets, _quotas(pool, size)):
-        cursor = cursors[target]
-        slot, step = cursor
-        while slots[slot]:
-            slot = (slot + step) % size
-        slots[slot], cursor[0] = target, slot
+        start, step = int.from_bytes(digest[:8]) % size, int.from_bytes(digest[8:]) % (size - 1) + 1
+        cap = -(-size * weight * _MAGLEV_CAP_PERCENT // (100 * whole))
+        walkers.append(_Walker(target, start, step, pace=weight * len(weights), room=cap, credit=whole - 1))
+    while free:
+        for walker in walkers:
+            walker.credit += walker.pace
+            while walker.credit >= whole and walker.room:
+                walker.credit -= whole
+                if not slots[walker.slot]:
+                    slots[walker.slot] = walker.target
+                    walker.room -= 1
+                    free -= 1
+                walker.slot = (walker.slot + walker.step) % size
+        walkers = [walker for walker in walkers if walker.room]
     return slots

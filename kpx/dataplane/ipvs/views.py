@@ -3,6 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
+from msgspec.structs import replace
+
 from kpx.dataplane import netlink
 from kpx.dataplane.interface import Difference, TargetTraffic
 from kpx.dataplane.ipvs.control import HASH_FALLBACK, Control, Options, Virtual, parse_stats
@@ -72,11 +74,7 @@ def compare(
     merged = []
     for found in in_nftables:
         more = details.pop(found.key, []) if found.key else []
-        merged.append(
-            Difference("changed", found.key, found.service, (*found.details, *more))
-            if found.details
-            else found
-        )
+        merged.append(replace(found, details=(*found.details, *more)) if found.details else found)
     merged += [
         Difference("changed", key, frontends[key].service, tuple(words)) for key, words in details.items()
     ]

@@ -1,8 +1,11 @@
 """Writes frontends into the kernel: as changes to the live generation, or as a whole new one."""
 
 import errno
+import re
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import count
 
 from kpx.dataplane.interface import Changes
 from kpx.dataplane.netlink import NetlinkError
@@ -46,30 +49,26 @@ def write(
             groups.setdefault(owner.service, []).append((key, frontend))
     refused: dict[Key, str] = {}
     limit = _limit(kernel)
-
-    def commit(queue: Sequence[Group]) -> None:
-        start = 0
-        while start < len(queue):
-            edit, end = Edit(applied), start
-            while end < len(queue) and edit.size < limit:
-                for key, frontend in queue[end]:
-                    edit.set_frontend(key, frontend)
-                end += 1
-            try:
-                kernel.commit(edit.messages())
-            except NetlinkError as error:
-                if error.errno in _NOT_ONE_SERVICE or not is_intact():
-                    raise
-                if end - start == 1:
-                    refused.update((key, str(error)) for key, _ in queue[start])
-                else:  # halve until the culprit stands alone
-                    commit(queue[start : (start + end) // 2])
-                    commit(queue[(start + end) // 2 : end])
+    queues = [deque(groups.values())]
+    while queues:
+        edit, taken = Edit(applied), []
+        while queues[-1] and edit.size < limit:
+            taken.append(queues[-1].popleft())
+            for key, frontend in taken[-1]:
+                edit.set_frontend(key, frontend)
+        if not queues[-1]:
+            queues.pop()
+        try:
+            kernel.commit(edit.messages())
+        except NetlinkError as error:
+            if error.errno in _NOT_ONE_SERVICE or not is_intact():
+                raise
+            if half := len(taken) // 2:  # halve until the culprit stands alone
+                queues += [deque(taken[half:]), deque(taken[:half])]
             else:
-                edit.committed()
-            start = end
-
-    commit(list(groups.values()))
+                refused.update((key, str(error)) for key, _ in taken[0])
+        else:
+            edit.committed()
     return refused
 
 
@@ -94,8 +93,8 @@ class Staging:
         dormant = [table for table in present if kernel.is_dormant(table)]
         kernel.commit([table.delete() for table in dormant])
         self._old = {t: (list(kernel.chains(t)), kernel.sets(t)) for t in present if t not in dormant}
-        live = {marker.number for table in self._old if (marker := read_marker(kernel, table))}
-        self.generation = min({1, 2, 3} - live)
+        live = {number for table in self._old for number in self._live_generations(table)}
+        self.generation = next(number for number in count(1) if number not in live)
         try:
             self._discard_unfinished()
             library.run(self._commands())
@@ -108,6 +107,14 @@ class Staging:
                 "".join(f"delete table {IP[t.family]} {TABLE}\n" for t in self._old) + self._commands()
             )
             self._old = {}
+
+    def _live_generations(self, table: Table) -> Iterator[int]:
+        """The marker may have been edited away, so the base chains are asked too."""
+        if marker := read_marker(self._kernel, table):
+            yield marker.number
+        for name in BASE_CHAINS:
+            for rule in self._kernel.rules(table, name):
+                yield from map(int, re.findall(re.escape(name).encode() + rb"\.(\d+)\0", rule.code))
 
     def _commands(self) -> str:
         return "".join(skeleton.text(self.generation) for skeleton in self._skeletons.values())

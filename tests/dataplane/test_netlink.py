@@ -1,0 +1,112 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kpx.dataplane import addresses, conntrack, netlink
+from kpx.dataplane.ipvs import control, delivery
+from kpx.dataplane.netlink import attr, nest
+from kpx.dataplane.nftables import messages
+from kpx.dataplane.nftables.entry import label
+from kpx.dataplane.nftables.kernel import StoredElement, parse_element
+from kpx.dataplane.nftables.layout import pack_key, unpack_key
+from kpx.dataplane.totals import Totals
+from kpx.frontend import Key
+from kpx.net import PROTOCOLS, UDP
+
+seeded = settings(derandomize=True, deadline=None, max_examples=150)
+
+address = st.sampled_from([4, 16]).flatmap(lambda n: st.binary(min_size=n, max_size=n))
+keys = st.builds(Key, address, st.sampled_from(sorted(PROTOCOLS.values())), st.integers(1, 65535))
+trees = st.recursive(
+    st.binary(max_size=20),
+    lambda inner: st.lists(st.tuples(st.integers(0, 24), inner), max_size=6).map(
+        lambda pairs: b"".join(attr(*pair) for pair in pairs)
+    ),
+    max_leaves=12,
+)
+# Well-formed attributes behind headers of each length in use, cut anywhere.
+garbage = st.builds(
+    lambda head, size, tree, cut: (head[:size] + tree)[: cut or None],
+    st.binary(min_size=12, max_size=12),
+    st.sampled_from([0, 4, 8, 12]),
+    trees,
+    st.integers(0, 200),
+)
+
+
+@seeded
+@given(st.lists(st.tuples(st.integers(0, 0x3FFF), st.binary(max_size=9))), st.integers(0, 200))
+def test_attributes_read_back_and_a_cut_loses_only_the_tail(pairs, cut):
+    packed = b"".join(attr(*pair) for pair in pairs)
+    assert list(netlink.each_attr(packed)) == pairs
+    partial = list(netlink.each_attr(packed[:cut]))
+    assert partial == pairs[: len(partial)]
+
+
+@seeded
+@given(st.lists(st.tuples(st.integers(0, 65535), st.integers(0, 99), trees.filter(lambda t: not len(t) % 4))))
+def test_messages_read_back_even_with_rubbish_behind_them(sent):
+    packed = b"".join(netlink.message(kind, 0, body, sequence) for kind, sequence, body in sent)
+    assert list(netlink.each_message(packed + bytes(17))) == sent
+
+
+@seeded
+@given(garbage)
+def test_no_parser_raises_on_garbage(data):
+    assert isinstance(parse_element(data), StoredElement)
+    assert isinstance(addresses.parse(data), addresses.LinkAddress)
+    assert isinstance(control.parse_real(data, 4).stats, control.Stats)
+    assert isinstance(control.parse_service(data), control.Listing | None)
+    assert isinstance(delivery.parse_route(data), delivery.Route | None)
+    assert isinstance(delivery.parse_rule(data), delivery.Rule | None)
+    for size in (4, 16):
+        flow = conntrack.parse_flow(data, size)
+        assert flow is None or list(map(len, flow)) == [size + 2] * 2
+
+
+@seeded
+@given(keys, st.integers(0, 65535), st.sampled_from(["", "shop/web"]), st.sampled_from(["", "to-a.1"]))
+def test_elements_read_back(key, slot, comment, goto):
+    packed = pack_key(key, "addr")
+    assert unpack_key(key.family, "addr-frontends", packed) == key
+    found = parse_element(messages.element(packed, goto=goto, comment=comment)[4:])
+    assert found == StoredElement(packed, goto=goto, comment=comment)
+    target = key.address + b"\0P"
+    [element] = messages.slot_elements(packed, [(slot, target)], len(target))
+    assert parse_element(element[4:]) == StoredElement(
+        packed + messages.pack_slot(slot), value=target + b"\0\0"
+    )
+
+
+@seeded
+@given(keys, st.integers(0, 100))
+def test_ipvs_servers_read_back(key, weight):
+    options, target = control.Options("wrr", control.PERSISTENT, 60), key.address + b"\0P"
+    assert control.parse_service(bytes(4) + control.service(key, options))[:2] == (key, options)
+    assert control.parse_real(bytes(4) + control.real(target, weight), len(key.address))[:2] == (
+        target,
+        weight,
+    )
+
+
+@pytest.mark.parametrize("size", [4, 16])
+def test_a_flow_is_read_as_its_destination_and_its_answerer(size):
+    def ends(kind, source, destination):
+        ports = attr(1, bytes((UDP,))), attr(2, source * 2), attr(3, destination * 2)
+        return nest(kind, nest(1, attr(1, source * size), attr(2, destination * size)), nest(2, *ports))
+
+    body = bytes(4) + ends(1, b"c", b"v") + ends(2, b"e", b"c")
+    assert conntrack.parse_flow(body, size) == (b"v" * (size + 2), b"e" * (size + 2))
+
+
+def test_a_name_cannot_leave_its_comment():
+    assert label('a" }\nflush ruleset; é') == "a____flush_ruleset___"
+    assert len(label("x" * 300)) == 127
+
+
+def test_totals_only_rise_as_counters_restart_and_go():
+    totals, port = Totals(), ("shop/web", "", 6)
+    readings = [{"a": 5, "b": 2}, {"a": 6}, {"a": 1}, {"a": None}, {"a": 3, "c": 4}]
+    seen = [totals.advance({name: (port, n) for name, n in step.items()})[port] for step in readings]
+    assert seen == [7, 8, 9, 9, 15]
+    assert totals.advance({}) == {}

@@ -1,0 +1,154 @@
+"""The measurements that any proxy can take. Times are in seconds and sizes in bytes."""
+
+import random
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from statistics import median
+from typing import Any
+
+from e2e.bench import changes
+from e2e.bench.calls import Call, Caller
+from e2e.bench.loaded import Lab
+from e2e.bench.trial import Trial
+from e2e.bench.usage import settle
+from e2e.lab.api import path_of
+from e2e.lab.seal import LabError
+from e2e.lab.wait import SLOWDOWN
+
+Result = dict[str, Any]
+
+_STARTS, _UPDATES = 5, 60
+_ROUNDS, _HANDSHAKES = 20, 500
+
+
+def summary(samples: list[float]) -> Result:
+    ordered = sorted(samples)
+    p99 = ordered[int(0.99 * len(ordered))]
+    return {"seconds": median(ordered), "p99": p99, "worst": ordered[-1], "samples": samples}
+
+
+def repeat(trial: Trial, most: int, measure: Callable[[int], float]) -> Result:
+    samples: list[float] = []
+    while not samples or (len(samples) < most and sum(samples) < trial.effort.budget):
+        samples.append(measure(len(samples)))
+    return summary(samples)
+
+
+def scrape(trial: Trial) -> str:
+    if reply := trial.site.node.get("127.0.0.1:10249", "/metrics", timeout=30):
+        return reply.text
+    raise LabError(f"{trial.name} does not serve its metrics")
+
+
+def cold(trial: Trial) -> Result:
+    """Process start to all Services answering, with the memory and the API traffic of that start."""
+    peaks = []
+
+    def measure(_: int) -> float:
+        trial.new_node()
+        seconds = trial.cold_start()
+        settle(trial.effort.cap)
+        peaks.append(trial.memory.peak)
+        return seconds
+
+    result = repeat(trial, _STARTS, measure) | {"memory": median(peaks), "api_bytes": trial.site.api_bytes()}
+    counts = re.findall(r"^rest_client_requests_total\{.*\} (\S+)", scrape(trial), re.MULTILINE)
+    return result | {"api_requests": sum(map(float, counts))}
+
+
+def connect(trial: Trial) -> Result:
+    """A TCP handshake with a Service picked at random, and its ratio to one over loopback.
+
+    The ratio cancels the drift in the machine's speed between one proxy's turn and the next.
+    """
+    trial.ensure_serving()
+    dice, prober = random.Random(1), trial.site.prober
+    targets = [app.targets()[0] for app in trial.lab.apps if app.protocol == "TCP"]
+    medians, ratios = [], []
+    for _ in range(_ROUNDS):
+        pairs = [(prober.handshake(t), prober.handshake(None)) for t in dice.choices(targets, k=_HANDSHAKES)]
+        done = [(service, loopback) for service, loopback in pairs if service and loopback]
+        if len(done) < 0.9 * _HANDSHAKES:
+            raise LabError(f"only {len(done)} of {_HANDSHAKES} connections were made at once")
+        medians.append(median(service for service, _ in done))
+        ratios.append(medians[-1] / median(loopback for _, loopback in done))
+    return summary(medians) | {"relative": median(ratios)}
+
+
+def timed_change(kind: str) -> Callable[[Trial], Result]:
+    def part(trial: Trial) -> Result:
+        def measure(sample: int) -> float:
+            seconds = trial.time(caller, changes.KINDS[kind](trial.lab, sample))
+            if seconds > 0.1:
+                settle(trial.limit)
+            time.sleep(0.02 * SLOWDOWN)
+            return seconds
+
+        trial.ensure_serving()
+        with trial.lab.caller() as caller:
+            return repeat(trial, _UPDATES, measure) | {"memory": trial.memory.peak}
+
+    return part
+
+
+def restart(trial: Trial) -> Result:
+    """Process start, over the rules of the run before, to a change that was made in between."""
+    peaks = []
+
+    def measure(_: int) -> float:
+        trial.stop()
+        change = changes.update(trial.lab)
+        with trial.lab.caller() as caller:
+            caller.do(change.call)
+        settle(trial.effort.cap)
+        began = trial.start()
+        try:
+            seconds = trial.site.prober.wait_for(change.target, began, trial.limit, change.endpoints)
+        finally:
+            trial.proxy.process.require_running()
+        settle(trial.effort.cap)
+        peaks.append(trial.memory.peak)
+        trial.serving = True
+        return seconds
+
+    if not trial.serving:
+        trial.ensure_serving()
+    return repeat(trial, _STARTS, measure) | {"memory": median(peaks)}
+
+
+@contextmanager
+def bare_watch(lab: Lab) -> Iterator[Callable[[Caller], float]]:
+    """Gives a function that times an update from the API call to its event, with no proxy in the way."""
+    app = lab.apps[0]
+    path = f"{path_of('EndpointSlice', namespace=app.namespace)}?watch=1&resourceVersion=0"
+
+    def next_event() -> None:
+        events.read(int.from_bytes(events.read(4)))
+
+    def measure(caller: Caller) -> float:
+        change = changes.update(lab)
+        began = time.perf_counter()
+        caller.send(change.call)
+        next_event()
+        seconds = time.perf_counter() - began
+        caller.finish()
+        return seconds
+
+    with lab.caller() as watcher:
+        watcher.send(Call("GET", f"{path}&fieldSelector=metadata.name={app.name}-v4-00"))
+        with watcher.reply() as events:
+            next_event()  # the slice as it is
+            yield measure
+
+
+def watch(trial: Trial) -> Result:
+    """The API server's own share of an update."""
+
+    def measure(_: int) -> float:
+        time.sleep(0.02)
+        return time_event(caller)
+
+    with trial.lab.caller() as caller, bare_watch(trial.lab) as time_event:
+        return repeat(trial, _UPDATES, measure)

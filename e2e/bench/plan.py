@@ -1,0 +1,86 @@
+"""What a run measures: which parts, of which proxies, at which sizes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from e2e.bench import changes, parts, stress
+from e2e.bench.trial import PROXIES, Effort, Trial
+
+# In the order they run. A restart is late, since a capped one leaves no proxy to go on with.
+PARTS: dict[str, Callable[[Trial], parts.Result]] = {
+    "watch": parts.watch,
+    "health": stress.health,
+    "bulk": stress.bulk,
+    "cold": parts.cold,
+    "connect": parts.connect,
+    **{kind: parts.timed_change(kind) for kind in changes.KINDS},
+    "restart": parts.restart,
+    "scrape": stress.scraping,
+    "idle": stress.idle,
+    "churn": stress.churn,
+    "flows": stress.flows,
+    "pins": stress.pins,
+}
+NO_PROXY = "api-server"  # whose result the bare watch is
+PEERS = ("kube-proxy-iptables", "kube-proxy-nftables")
+_COMPARED = ("cold", "connect", "update", "restart")
+_GROWTH = ("cold", "update", "replace", "count", "add")
+
+Plan = dict[str, dict[str, list[str]]]  # size, proxy, parts
+
+
+@dataclass(frozen=True)
+class Profile:
+    compared: tuple[str, ...]  # beside kube-proxy. The first is the baseline for the large ones
+    large: tuple[str, ...]  # kpx alone. The first is the largest
+    busy: str  # for churn, flows, pins and traffic metrics
+    emulated: str
+    effort: Effort
+
+
+FULL = Profile(
+    ("1000x10", "10000x2", "5000x50"), ("50000x5", "1000x10+5000", "mix10000"), "10000x2", "500x4", Effort()
+)
+QUICK = Profile(
+    ("100x10", "300x2"),
+    ("1000x5", "100x10+500", "mix300"),
+    "300x2",
+    "30x4",
+    Effort(cap=60, budget=1, seconds=3, rate=200, flows=10_000, pins=5_000),
+)
+
+
+def _everything(profile: Profile) -> set[tuple[str, str, str]]:
+    def cells(
+        sizes: Sequence[str], proxies: Sequence[str], names: Sequence[str]
+    ) -> set[tuple[str, str, str]]:
+        return {(size, proxy, part) for size in sizes for proxy in proxies for part in names}
+
+    return (
+        cells(profile.compared, ["kpx", *PEERS], _COMPARED)
+        | cells([*profile.compared, *profile.large], [NO_PROXY], ["watch"])
+        | cells([profile.compared[0], *profile.large], ["kpx"], _GROWTH)
+        | cells(profile.large[:1], ["kpx"], ["health", "idle"])
+        | cells([profile.busy], ["kpx"], ["replace", "scrape", "churn", "flows", "pins"])
+        | cells([profile.busy], ["kpx-counting"], ["cold", "connect", "update", "scrape"])
+        | cells([profile.emulated], ["kpx-ipvs", "kube-proxy-ipvs"], ["cold", "update"])
+        | cells([profile.emulated], ["kpx-ipvs"], ["bulk"])
+    )
+
+
+def select(profile: Profile, sizes: Sequence[str], proxies: Sequence[str], names: Sequence[str]) -> Plan:
+    """The profile's plan, narrowed. A size and a part that are both named are measured in any case."""
+    cells = _everything(profile)
+    known = [*profile.compared, *profile.large, profile.emulated]
+    for size in sizes:
+        for part in names or (_COMPARED if size not in known else ()):
+            planned = any(cell[0] == size and cell[2] == part for cell in cells)
+            chosen = [NO_PROXY] if part == "watch" else proxies or ([] if planned else ["kpx"])
+            cells |= {(size, proxy, part) for proxy in chosen}
+    plan: Plan = {}
+    for size in dict.fromkeys(sizes or known):
+        for proxy in (NO_PROXY, *PROXIES):
+            wanted = [part for part in PARTS if (size, proxy, part) in cells and part in (names or PARTS)]
+            if wanted and (not proxies or proxy in proxies):
+                plan.setdefault(size, {})[proxy] = wanted
+    return plan

@@ -1,0 +1,115 @@
+"""One proxy on one loaded lab: starting it, stopping it, and timing a change through it."""
+
+import os
+import random
+import signal
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from e2e.bench.calls import Caller
+from e2e.bench.changes import Change
+from e2e.bench.loaded import Lab
+from e2e.bench.prober import Capped
+from e2e.bench.site import Site
+from e2e.bench.sizes import CLUSTER_CIDR
+from e2e.bench.usage import MemoryWatch, family, settle
+from e2e.lab.addresses import both
+from e2e.lab.proxy import Proxy
+
+# The lab's kind, and its flags.
+PROXIES = {
+    "kpx": ("nftables", []),
+    "kpx-counting": ("nftables", ["--traffic-metrics"]),
+    "kube-proxy-iptables": ("kube-proxy-iptables", ["--iptables-min-sync-period=1ms"]),
+    "kube-proxy-nftables": ("kube-proxy", ["--iptables-min-sync-period=1ms"]),
+    "kpx-ipvs": ("ipvs", []),
+    "kube-proxy-ipvs": ("kube-proxy-ipvs", ["--ipvs-min-sync-period=1ms"]),
+}
+
+
+@dataclass(frozen=True)
+class Effort:
+    cap: float = 240
+    budget: float = 8  # a measurement is repeated while it has used fewer seconds than this
+    seconds: float = 60  # of churn, and of idling
+    rate: int = 500
+    flows: int = 200_000
+    pins: int = 100_000
+
+
+def make_proxy(lab: Lab, site: Site, name: str) -> Proxy:
+    kind, flags = PROXIES[name]
+    cidr = f"--cluster-cidr={','.join(both(CLUSTER_CIDR))}"
+    return Proxy(site.node, lab.cluster.kubeconfig, kind, [cidr, *flags])
+
+
+class Trial:
+    site: Site
+    proxy: Proxy
+    memory: MemoryWatch
+
+    def __init__(self, lab: Lab, name: str, effort: Effort) -> None:
+        self.lab, self.name, self.effort = lab, name, effort
+        self.limit = effort.cap  # for the measurement at hand
+        self.serving = self._has_site = self._started = False
+
+    def close(self) -> None:
+        self.stop()
+        if self._has_site:
+            self._has_site = False
+            self.site.close()
+
+    def new_node(self) -> None:
+        self.close()
+        self.site, self._has_site = Site(self.lab.network), True
+        self.proxy = make_proxy(self.lab, self.site, self.name)
+        settle()
+
+    def start(self) -> float:
+        """Returns the moment just before the process began."""
+        began = time.perf_counter()
+        self.proxy.start(wait=False)
+        self.memory, self._started = MemoryWatch(self.proxy.process.pid), True
+        return began
+
+    def stop(self) -> None:
+        if self._started:
+            self.serving = self._started = False
+            self.memory.stop()
+            children = family(self.proxy.process.pid)[1:]
+            self.proxy.stop()
+            for child in children:  # a capped run leaves its nft or iptables-restore at work
+                with suppress(ProcessLookupError):
+                    os.kill(child, signal.SIGKILL)
+
+    def cold_start(self) -> float:
+        """Seconds from the start of the process, on a new node, until every cluster IP answers."""
+        targets = [target for app in self.lab.apps for target in app.targets()]
+        random.Random(1).shuffle(targets)
+        began = self.start()
+        try:
+            seconds = self.site.prober.wait_for_all(targets, began, self.effort.cap)
+        finally:
+            self.proxy.process.require_running()  # a dead proxy must not pass for a slow one
+        self.serving = True
+        return seconds
+
+    def ensure_serving(self) -> None:
+        if not self.serving:
+            self.new_node()
+            self.cold_start()
+        settle(self.effort.cap)
+
+    def time(self, caller: Caller, change: Change) -> float:
+        """Seconds from the API call until a packet shows the change."""
+        if change.before:
+            caller.do(*change.before)
+            time.sleep(0.02)
+        began = time.perf_counter()
+        caller.send(change.call)
+        try:
+            return self.site.prober.wait_for(change.target, began, self.limit, change.endpoints)
+        finally:
+            caller.do(*change.after)
+            self.proxy.process.require_running()

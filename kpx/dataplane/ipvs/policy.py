@@ -45,7 +45,8 @@ class Policy:
             # A node-local DNS cache holds the address. IPVS would take even its untracked packets.
             return frontend.key.address in self._rules.host_addresses
         # Were the address steered here, the kernel would discard the endpoint's replies as forged.
-        return make_target(frontend.key.address, frontend.key.port) in frontend.pool.targets
+        itself = make_target(frontend.key.address, frontend.key.port)
+        return any(itself in pool.targets for pool in (frontend.pool, frontend.inside_pool) if pool)
 
     def is_virtual(self, frontend: Frontend) -> bool:
         """If not, nftables serves it just as in nftables mode."""

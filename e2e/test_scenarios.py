@@ -8,6 +8,7 @@ from e2e.lab.probe import probe
 from e2e.lab.proxy import Proxy
 from e2e.lab.wait import until
 from e2e.runner import expand, schema
+from e2e.runner.explained import Explainer
 from e2e.runner.play import Player
 from e2e.runner.trial import Mismatch
 
@@ -21,9 +22,9 @@ def as_parameter(scenario):
 
 
 @pytest.fixture
-def observers():
+def observers(net, proxy_kind):
     """What else looks at each settled probe: see e2e.runner.play.Observer."""
-    return []
+    return [] if proxy_kind == "kube-proxy" else [Explainer(net)]
 
 
 # In order of their flags, so that the proxy restarts as seldom as it can.

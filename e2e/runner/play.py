@@ -20,9 +20,9 @@ from e2e.runner.schema import Check, Scenario, Step, listed
 from e2e.runner.trial import Memory, Mismatch, Sample, Trial
 from e2e.runner.world import World
 
-# Called once for each check, client, family and protocol, with its connections, while the step's objects
-# and rules are still in place. It raises to fail the scenario.
-Observer = Callable[[Check, Sequence[Sample]], None]
+# Called with each step's new connections, while its objects and rules are still in place.
+# It raises to fail the scenario.
+Observer = Callable[[Sequence[Sample]], None]
 
 _PATIENCE = 8 * SLOWDOWN
 _FLOOD = 70_000
@@ -70,9 +70,9 @@ class Player:
         for check in checks:
             if check.logged and self._proxy.is_kpx:
                 self._verify_log(check.logged)
-        for trial in trials:
-            for observer in self._observers if trial.samples else ():
-                observer(trial.check, trial.samples)
+        samples = [sample for trial in trials for sample in trial.samples]
+        for observer in self._observers if samples else ():
+            observer(samples)
 
     def _change(self, step: Step) -> None:
         time.sleep(step.wait)

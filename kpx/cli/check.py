@@ -41,7 +41,7 @@ def command(
         scene = read(viewpoint(settings, files), namespace)
     report = check(scene, namespace, {code.strip() for codes in ignore for code in codes.split(",")})
     out.show(report, output, _print)
-    sys.exit(any(finding.severity == "error" for finding in report.findings) * 1)
+    sys.exit(1 if any(finding.severity == "error" for finding in report.findings) else 0)
 
 
 def _print(report: Check) -> None:

@@ -92,8 +92,8 @@ def _print_path(path: Path, asked: str | None) -> None:
     )
     if asked and asked not in _CLIENTS:
         who = f"{asked} ({who})"
-    joint = " " if path.verdict == "forward" else ", because "
-    out.line(f"  From {who}: ", out.status(_VERDICTS[path.verdict]), joint, path.summary)
+    summary = f" {path.summary}" if path.verdict == "forward" else f", because {path.summary}"
+    out.line(f"  From {who}: ", out.status(_VERDICTS[path.verdict]), summary)
     out.table([(step.stage.capitalize().ljust(len("Endpoints")), step.text) for step in path.steps], indent=4)
 
 

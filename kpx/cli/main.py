@@ -10,7 +10,7 @@ from kpx import __version__
 from kpx.errors import KpxError
 from kpx.text import printable
 
-COMMANDS = ("run", "sync", "cleanup", "explain", "check", "diff", "list")
+COMMANDS = ("run", "sync", "cleanup", "explain", "check", "diff", "list", "doctor")
 
 
 class _Commands(click.Group):

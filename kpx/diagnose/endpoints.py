@@ -1,4 +1,4 @@
-"""Findings about a Service's endpoints. They come and go with its pods, so the daemon writes no Events for them."""
+"""Findings about a Service's endpoints. Most come and go with its pods, so the daemon reports none."""
 
 from collections.abc import Iterator, Mapping, Sequence
 

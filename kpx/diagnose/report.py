@@ -75,7 +75,7 @@ class Backend(Record):
 
 
 class Step(Record):
-    stage: Literal["filter", "policy", "balance", "source", "note"]
+    stage: Literal["filter", "policy", "balance", "source", "return", "notrack", "note"]
     text: str
 
 

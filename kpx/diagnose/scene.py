@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from kpx.config.settings import Settings
 from kpx.diagnose.report import Context
@@ -43,10 +42,9 @@ class Scene(Struct):
     @classmethod
     def of(cls, view: Viewpoint, snapshot: Snapshot, api_servers: tuple[bytes, ...] = ()) -> "Scene":
         node, here = snapshot.node, local_host(api_servers)
-        settings = replace(view.settings, node_name=node.id) if node else view.settings
         on_node = view.on_node or bool(node and (here.addresses or frozenset()).intersection(node.addresses))
-        model = Model.of(settings, snapshot, here if on_node else Host(api_servers=here.api_servers))
-        name = settings.node_name if node or view.node_named or on_node else None
+        model = Model.of(view.settings, snapshot, here if on_node else Host(api_servers=here.api_servers))
+        name = model.view.name if node or view.node_named or on_node else None
         notes = []
         if name and not node and not view.files:
             notes.append(f"No Node named {name} was found, so its addresses and zone are unknown.")

@@ -40,6 +40,12 @@ class _Trace:
         self.steps: list[Step] = []
 
     def path(self) -> Path:
+        if (
+            self.frontend.kind == Kind.ClusterIP
+            and self.frontend.key.address in self.model.rules.host_addresses
+        ):
+            text = "the node holds this address too, as a DNS cache does: untracked packets stay with it"
+            self.steps.append(Step("notrack", text))
         if not self._admitted():
             return self._end("drop", "source-filtered", "the source is outside loadBalancerSourceRanges")
         pool = self._pool()
@@ -86,7 +92,7 @@ class _Trace:
         if frontend.pool.scope == "local":
             text = f"{field} is Local: only endpoints on {self.scene.context.node or 'the node'} are used"
         if frontend.inside_pool is not None and client.kind == "pod":
-            text += "; this pod counts as outside, since --cluster-cidr and --detect-local-mode do not pick it out"
+            text += "; this pod counts as outside (see --cluster-cidr and --detect-local-mode)"
         self.steps.append(Step("policy", text))
         return frontend.pool
 
@@ -158,11 +164,10 @@ class _Trace:
         outside = [a for a in placeless if a not in own and not in_pod_range(self.scene, a)]
         if outside:
             text = (
-                f"if {some(map(format_address, outside), 3)} is outside the cluster, it needs a route back to "
-                "the pod, unless the network plugin masquerades. If connections hang, annotate the Service "
-                'with kpx/masquerade: "true"'
+                f"an endpoint outside the cluster ({some(map(format_address, outside), 3)}) needs a route "
+                'back to the pod; if connections hang, annotate the Service with kpx/masquerade: "true"'
             )
-            self.steps.append(Step("note", text))
+            self.steps.append(Step("return", text))
 
     def _deliver(self, pool: Pool) -> Path:
         """A packet is translated once, so an endpoint that is itself a Service address is a dead end."""

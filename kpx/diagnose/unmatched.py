@@ -35,9 +35,7 @@ def path(scene: Scene, key: Key, client: Client) -> Path:
     if key.family not in scene.model.rules.families:
         return Path([client.kind], "pass", "family-disabled", f"IPv{key.family} is switched off on this node")
     if to_api and (client.kind == "node" or not verdict):
-        return Path(
-            [client.kind], "pass", "api-server", "kpx reaches the API server there, so never blocks it"
-        )
+        return Path([client.kind], "pass", "api-server", "kpx itself reaches the API server there")
     return Path([client.kind], verdict or "pass", *_why(scene, key, verdict))
 
 
@@ -50,7 +48,7 @@ def _why(scene: Scene, key: Key, verdict: Verdict | None) -> tuple[str, str]:
     if service and (reason := skip_reason(service, model.view)):
         return "not-served", f"kpx leaves Service {service.id} alone: {reason}"
     if service and any(i.address == key.address and i.proxied for i in service.ingress):
-        return "ip-mode-proxy", "its ipMode is Proxy, so packets must really reach the load balancer"
+        return "ip-mode-proxy", "its ipMode is Proxy: packets must really reach the load balancer"
     if service and _has_port(service, key):
         return "wrong-family", f"Service {service.id} has no IPv{key.family} clusterIP"
     if node_port := model.frontends.get(key._replace(address=ANY[key.family])):

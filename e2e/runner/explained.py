@@ -1,0 +1,75 @@
+"""Holds `kpx explain` to the real packets of every scenario, and `kpx diff` to the real rules."""
+
+from collections.abc import Sequence
+from contextlib import closing
+
+from e2e.lab.addresses import split
+from e2e.lab.network import Network
+from e2e.runner.trial import Sample
+from kpx.cli.explain import command
+from kpx.cli.looking import read, viewpoint
+from kpx.config.load import load_settings
+from kpx.dataplane import backends
+from kpx.diagnose.clients import client_at, typical
+from kpx.diagnose.diff import diff
+from kpx.diagnose.question import parse_target
+from kpx.diagnose.report import Path
+from kpx.diagnose.scene import Scene
+from kpx.diagnose.trace import trace
+from kpx.frontend import Key
+from kpx.net import parse_address
+
+_VERDICTS = {"answered": "forward", "rejected": "reject", "dropped": "drop", "passed": "pass"}
+
+
+class Explainer:
+    """Runs in the test's process, on the node, with no flags: it has to find the daemon's settings."""
+
+    def __init__(self, net: Network) -> None:
+        self._node = net.node
+
+    def __call__(self, samples: Sequence[Sample]) -> None:
+        with self._node.entered(), command.make_context("explain", ["any"]):
+            scene = read(viewpoint(load_settings({})))
+            assert scene.context.daemon_pid, "explain did not find the running kpx"
+            paths: dict[tuple[str | None, str, str], Path] = {}
+            for sample in samples:
+                question = (self._source(sample), sample.target, sample.protocol)
+                path = paths[question] = paths.get(question) or _explain(scene, *question)
+                assert self._agrees(path, sample), f"{sample}, but explain says {path}"
+            differences = diff(scene).differences
+            assert not differences, f"diff reports {differences}"
+
+    def _source(self, sample: Sample) -> str | None:
+        """None when the node's own routes chose it."""
+        if sample.source or sample.client is self._node:
+            return sample.source
+        return sample.client.address(":" in split(sample.target)[0])
+
+    def _agrees(self, path: Path, sample: Sample) -> bool:
+        outcome = sample.outcome
+        untranslated = bool(outcome.endpoint) and split(outcome.endpoint) == split(sample.target)
+        if path.verdict == "pass":  # whoever has the address may answer, refuse or be absent
+            return untranslated or not outcome.endpoint
+        # What other programs and hosts do is not known to explain, but it must have warned of it.
+        stages = {step.stage for step in path.steps}
+        if ("notrack" in stages and untranslated) or ("return" in stages and outcome.kind == "dropped"):
+            return True
+        if path.verdict != _VERDICTS[outcome.kind]:
+            return False
+        if path.verdict != "forward":
+            return True
+        reached = [e for e in path.endpoints if e.used and (e.address, e.port) == split(outcome.endpoint)]
+        if not reached or not reached[0].share:
+            return False
+        if sample.client is self._node:  # its address is the node's either way, but a changed port tells
+            return reached[0].masquerade or outcome.source_port == sample.source_port
+        return outcome.source in (self._node.addresses if reached[0].masquerade else [self._source(sample)])
+
+
+def _explain(scene: Scene, source: str | None, target: str, protocol: str) -> Path:
+    key = parse_target(f"{target}/{protocol}")
+    assert isinstance(key, Key)
+    client = client_at(scene, parse_address(source)) if source else typical(scene, "node", key.family)
+    with closing(backends.for_reading(scene.model.settings)) as dataplane:
+        return trace(scene, dataplane, key, client)

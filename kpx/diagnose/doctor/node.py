@@ -1,0 +1,166 @@
+"""Checks of this machine's kernel and settings."""
+
+import errno
+from collections.abc import Iterator
+from pathlib import Path
+
+from kpx.dataplane import addresses, sysctl
+from kpx.dataplane.netlink import NetlinkError
+from kpx.dataplane.nftables import library
+from kpx.dataplane.nftables.kernel import Kernel
+from kpx.dataplane.nftables.layout import IP, LEDGER_TABLE, TABLE
+from kpx.dataplane.nftables.marker import node_marker
+from kpx.dataplane.nftables.messages import Table
+from kpx.dataplane.nftables.skeleton import Skeleton
+from kpx.dataplane.takeover.leftovers import Leftovers
+from kpx.diagnose.daemon import lock_sockets
+from kpx.diagnose.report import Result, Status
+from kpx.diagnose.scene import Viewpoint
+from kpx.errors import KpxError
+from kpx.net import Family, family_of
+from kpx.plan.node import Host, node_rules
+from kpx.sync.host import local_host
+from kpx.text import some
+
+_TRIAL_TABLE = "doctor-trial"
+_FORWARDING = {4: "net.ipv4.ip_forward", 6: "net.ipv6.conf.all.forwarding"}
+_BRIDGING = {4: "net.bridge.bridge-nf-call-iptables", 6: "net.bridge.bridge-nf-call-ip6tables"}
+_CONNTRACK = "net.netfilter.nf_conntrack_"
+
+
+def privileges() -> Result:
+    try:
+        node_marker()
+    except KpxError as error:
+        if isinstance(error, NetlinkError) and error.errno in (errno.EPERM, errno.EACCES):
+            remedy = "Run as root, or in a container with CAP_NET_ADMIN and the host's network."
+            return Result("privileges", "error", "this process may not read or write nftables", remedy)
+        return Result("privileges", "error", str(error))
+    return Result("privileges", "ok", "nftables can be read and written")
+
+
+def binding(view: Viewpoint) -> Iterator[Result]:
+    try:
+        yield Result("binding", "ok", f"the nftables module is in {library.find_binding()}")
+    except KpxError:
+        remedy = "Install the distribution's python3-nftables package."
+        yield Result("binding", "error", "the nftables Python binding is missing", remedy)
+
+
+def features(view: Viewpoint) -> Iterator[Result]:
+    """One transaction makes kpx's fixed rules in another table and deletes it, so no packet meets them."""
+    host, settings = Host(addresses.families()), view.settings
+    wanted = node_rules(settings, None, host, ())
+    script = ""
+    for family in host.families:
+        text = Skeleton(family, wanted, settings.mode == "ipvs").text(1)
+        script += text.replace(f" {TABLE} {{", f" {_TRIAL_TABLE} {{", 1)
+        script += f"delete table {IP[family]} {_TRIAL_TABLE}\n"
+    try:
+        library.run(script)
+    except library.RulesRefused as error:
+        remedy = "Use Linux 5.13 or later, with nf_tables' nat, masq, fib, numgen, hash and reject modules."
+        yield Result("kernel", "error", str(error).partition(". kpx needs")[0], remedy)
+    else:
+        yield Result("kernel", "ok", f"it takes kpx's rules for {_families(host.families)}")
+
+
+def _families(families: tuple[Family, ...] | list[Family]) -> str:
+    return " and ".join(f"IPv{family}" for family in families)
+
+
+def ipvs(view: Viewpoint) -> Iterator[Result]:
+    if view.settings.mode != "ipvs":
+        return
+    from kpx.dataplane.ipvs.control import Control
+    from kpx.dataplane.ipvs.prepare import check_scheduler
+
+    with Control() as channel:
+        if not lock_sockets():  # the trial makes a virtual server, and a running kpx has made it already
+            check_scheduler(channel, view.settings.ipvs.scheduler)
+    if lock_sockets() and sysctl.read("net.ipv4.vs.conntrack") != 1:
+        yield Result("ipvs", "error", "IPVS cannot masquerade", "sysctl -w net.ipv4.vs.conntrack=1")
+    else:
+        yield Result("ipvs", "ok", "the kernel has IPVS")
+
+
+def rules(view: Viewpoint) -> Iterator[Result]:
+    marker, running = node_marker(), bool(lock_sockets())
+    if marker and (running or marker.source == "files"):
+        origin = "kpx is running" if running else "they came from files"
+        yield Result("rules", "ok", f"this node has rules in {marker.mode} mode, and {origin}")
+    elif marker:
+        remedy = "Start `kpx run`, or remove them with `kpx cleanup`."
+        yield Result("rules", "warning", "no kpx is running, so this node's rules go stale", remedy)
+    elif running:
+        yield Result("rules", "warning", "kpx is running, and has written no rules yet", "Read its log.")
+    else:
+        yield Result("rules", "skipped", "kpx has not run on this node")
+
+
+def _used_families(view: Viewpoint) -> list[Family]:
+    """Nearly every host has some IPv6 address, which does not make its cluster dual-stack."""
+    named = {cidr.family for cidr in view.settings.cluster_cidrs}
+    routed = sorted(map(family_of, local_host().routed_from))[:1]
+    return [family for family in addresses.families() if family in (named or routed or [4])]
+
+
+def _unset(names: dict[int, str], families: list[Family]) -> list[str]:
+    return [names[family] for family in families if not sysctl.read(names[family])]
+
+
+def _set_all(names: list[str]) -> str:
+    return f"sysctl -w {' '.join(f'{name}=1' for name in names)}, and keep that in /etc/sysctl.d."
+
+
+def forwarding(view: Viewpoint) -> Iterator[Result]:
+    families = _used_families(view)
+    if off := _unset(_FORWARDING, families):
+        detail = f"{some(off)} is 0, so only the node's own connections reach endpoints"
+        yield Result("forwarding", "error", detail, f"Run {_set_all(off)}")
+    else:
+        yield Result("forwarding", "ok", f"on for {_families(families)}")
+
+
+def bridge(view: Viewpoint) -> Iterator[Result]:
+    bridges = sorted({port.parts[-3] for port in Path("/sys/class/net").glob("*/brif/*")})
+    if not bridges:
+        yield Result("bridge", "ok", "no bridge is in use")
+    elif off := _unset(_BRIDGING, _used_families(view)):
+        detail = f"replies between pods on {some(bridges)} bypass NAT, so Services fail between them"
+        yield Result("bridge", "warning", detail, f"Run modprobe br_netfilter and {_set_all(off)}")
+    else:
+        yield Result("bridge", "ok", f"packets on {some(bridges)} pass through netfilter")
+
+
+def conntrack(view: Viewpoint) -> Iterator[Result]:
+    yield headroom(sysctl.read(f"{_CONNTRACK}count"), sysctl.read(f"{_CONNTRACK}max"))
+
+
+def headroom(count: int | None, limit: int | None) -> Result:
+    if count is None or not limit:
+        return Result("conntrack", "skipped", "it is not loaded yet, or has no limit")
+    detail = f"{count:,} of {limit:,} entries are in use"
+    if count < 0.8 * limit:
+        return Result("conntrack", "ok", detail)
+    status: Status = "error" if count >= 0.98 * limit else "warning"
+    remedy = "Raise --conntrack-max-per-core (conntrack.maxPerCore in the config file)."
+    return Result("conntrack", status, f"{detail}; when it is full, new connections are dropped", remedy)
+
+
+def other_proxies(view: Viewpoint) -> Iterator[Result]:
+    leftovers = Leftovers()
+    found = [leftover.what for leftover in leftovers.found]
+    with Kernel() as kernel:
+        if addresses.ipvs_link() and not kernel.has_table(Table(4, LEDGER_TABLE)):
+            found.append(f"link {addresses.IPVS_LINK}")
+    if found and view.settings.service_proxy_name:
+        yield Result("other-proxies", "ok", "kube-proxy has rules here, as --service-proxy-name expects")
+    elif found:
+        detail = f"kube-proxy's rules may block Services and keep deleted ones alive: {some(found)}"
+        remedy = "Stop kube-proxy, then run kpx with --remove-kube-proxy-rules, or reboot."
+        yield Result("other-proxies", "warning", detail, remedy)
+    elif leftovers.unreadable:
+        yield Result("other-proxies", "skipped", some(leftovers.unreadable, 1))
+    else:
+        yield Result("other-proxies", "ok", "kube-proxy has no rules here")

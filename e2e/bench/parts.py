@@ -104,10 +104,7 @@ def restart(trial: Trial) -> Result:
             caller.do(change.call)
         settle(trial.effort.cap)
         began = trial.start()
-        try:
-            seconds = trial.site.prober.wait_for(change.target, began, trial.limit, change.endpoints)
-        finally:
-            trial.proxy.process.require_running()
+        seconds = trial.site.prober.wait_for(change.target, began, trial.limit, change.endpoints)
         settle(trial.effort.cap)
         peaks.append(trial.memory.peak)
         trial.serving = True

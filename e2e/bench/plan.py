@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from e2e.bench import changes, parts, stress
+from e2e.bench import bulk, changes, parts, stress
 from e2e.bench.trial import PROXIES, Effort, Trial
 
 # In the order they run. A restart is late, since a capped one leaves no proxy to go on with.
 PARTS: dict[str, Callable[[Trial], parts.Result]] = {
     "watch": parts.watch,
     "health": stress.health,
-    "bulk": stress.bulk,
+    "bulk": bulk.bulk,
     "cold": parts.cold,
     "connect": parts.connect,
     **{kind: parts.timed_change(kind) for kind in changes.KINDS},

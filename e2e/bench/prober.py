@@ -8,7 +8,7 @@ import select
 import socket
 import struct
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 
 from e2e.bench.sizes import TARGET_PORT, Target
@@ -44,6 +44,7 @@ class Prober:
     """The calling thread must be in the client's namespace."""
 
     def __init__(self, endpoints: Host) -> None:
+        self.while_waiting: Callable[[], None] = lambda: None  # may raise, to end a hopeless wait
         with endpoints.entered():
             self._listeners = {"TCP": _listener(socket.SOCK_STREAM), "UDP": _listener(socket.SOCK_DGRAM)}
         self._loopback = _listener(socket.SOCK_STREAM)
@@ -80,6 +81,7 @@ class Prober:
             waited, cost = time.perf_counter() - began, time.thread_time() - cpu
             if endpoint and (not among or endpoint in among):
                 return waited
+            self.while_waiting()
             if waited > limit:
                 raise Capped(limit)
             if endpoint:

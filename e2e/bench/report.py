@@ -9,7 +9,7 @@ from e2e.bench.results import Results
 Rows = Iterator[list[str]]
 
 # How many times faster than kube-proxy's better mode, and what share of its memory.
-_TARGETS = {
+_TARGETS: dict[str, dict[str, float]] = {
     "1000x10": {"cold": 1, "restart": 1, "update": 10, "peak": 1},
     "10000x2": {"cold": 1.3, "restart": 1.3, "update": 40, "peak": 0.5},
     "5000x50": {"cold": 10, "restart": 10, "update": 150, "peak": 0.2},
@@ -114,14 +114,14 @@ def _counting(results: Results, size: str) -> Rows:
 
 
 def _ipvs(results: Results, size: str) -> Rows:
-    def row(label: str, ours: Figure | None, theirs: Figure | None, least: float = 0) -> list[str]:
+    def row(label: str, ours: Figure | None, theirs: Figure | None, least: float) -> list[str]:
         return [label, show(ours, seconds), show(theirs, seconds), *judge(theirs, ours, least=least)]
 
     for part in ("cold", "update"):
         ours, theirs = (figure(results, size, proxy, part) for proxy in ("kpx-ipvs", "kube-proxy-ipvs"))
         yield row(f"{_TIMES[part]}, against kube-proxy", ours, theirs, 1)
     ours, theirs = (figure(results, size, "kpx-ipvs", "bulk", key) for key in ("seconds", "ipvsadm"))
-    yield row("Bulk load, against `ipvsadm -R`", ours, theirs)
+    yield row("Bulk load, against `ipvsadm -R`", ours, theirs, 1)
 
 
 def _unfinished(results: Results) -> Rows:

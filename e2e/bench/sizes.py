@@ -74,7 +74,7 @@ def _varied(app: App, dice: random.Random) -> App:
 
 
 def apps_of(size: str) -> list[App]:
-    """The Services of `1000x10`, `1000x10+5000` (one is that wide) or `mix10000`. The last has the telltale."""
+    """The Services of `1000x10`, `1000x10+5000` (the last is that wide) or `mix10000`."""
     found = re.fullmatch(r"([1-9]\d*)x([1-9]\d*)(?:\+([1-9]\d*))?|mix([1-9]\d*)", size)
     if not found or not 2 <= (count := int(found[1] or found[4])) <= (20_000 if found[4] else 60_000):
         raise ValueError(f"{size} is not a size: write 1000x10, 1000x10+5000 or mix10000")

@@ -2,7 +2,6 @@
 
 import itertools
 import multiprocessing
-import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -195,28 +194,3 @@ def scraping(trial: Trial) -> Result:
     with trial.lab.caller() as caller, _meanwhile(timed_scrape, 0.001):
         result = repeat(trial, 100, measure)
     return result | {"scrape": median(scrapes), "bytes": size, "memory": trial.memory.peak}
-
-
-def bulk(trial: Trial) -> Result:
-    """kpx's first sync, by its own log, against `ipvsadm -R` of the table that it made."""
-    trial.new_node()
-    trial.cold_start()
-    settle()
-    logged = re.search(r"programmed .* in (\d+) ms", trial.proxy.logs())
-    if not logged:
-        raise LabError("kpx did not log how long its first sync took")
-    table = trial.site.node.run("ipvsadm", "-S", "-n").stdout
-    trial.new_node()
-
-    def restore(text: str) -> float:
-        trial.site.node.run("ipvsadm", "-C")
-        began = time.perf_counter()
-        trial.site.node.run("ipvsadm", "-R", stdin=text)
-        return time.perf_counter() - began
-
-    start_up = median(restore("") for _ in range(3))
-    return {
-        "seconds": int(logged[1]) / 1000,
-        "ipvsadm": median(restore(table) for _ in range(3)) - start_up,
-        "lines": table.count("\n"),
-    }

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from e2e.bench.calls import Caller
 from e2e.bench.changes import Change
 from e2e.bench.loaded import Lab
-from e2e.bench.prober import Capped
 from e2e.bench.site import Site
 from e2e.bench.sizes import CLUSTER_CIDR
 from e2e.bench.usage import MemoryWatch, family, settle
@@ -71,6 +70,7 @@ class Trial:
         began = time.perf_counter()
         self.proxy.start(wait=False)
         self.memory, self._started = MemoryWatch(self.proxy.process.pid), True
+        self.site.prober.while_waiting = self.proxy.process.require_running
         return began
 
     def stop(self) -> None:
@@ -88,10 +88,7 @@ class Trial:
         targets = [target for app in self.lab.apps for target in app.targets()]
         random.Random(1).shuffle(targets)
         began = self.start()
-        try:
-            seconds = self.site.prober.wait_for_all(targets, began, self.effort.cap)
-        finally:
-            self.proxy.process.require_running()  # a dead proxy must not pass for a slow one
+        seconds = self.site.prober.wait_for_all(targets, began, self.effort.cap)
         self.serving = True
         return seconds
 
@@ -112,4 +109,3 @@ class Trial:
             return self.site.prober.wait_for(change.target, began, self.limit, change.endpoints)
         finally:
             caller.do(*change.after)
-            self.proxy.process.require_running()

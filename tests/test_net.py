@@ -21,7 +21,7 @@ def test_addresses_are_read_as_kubernetes_reads_them(text, normal):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "1.2.3", "1.2.3.256", "1.2.3.4\n", "1.2.3.4\0", "fe80::1%eth0", "١.2.3.4", "\ud800"]
+    "text", ["", "1.2.3", "1.2.3.256", "1.2.3.4\n", "1.2.3.4\0", "fe80::1%eth0", "\u0661.2.3.4", "\ud800"]
 )
 def test_anything_else_is_no_address(text):
     with pytest.raises(ValueError, match="not an IP address"):

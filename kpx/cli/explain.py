@@ -11,7 +11,13 @@ from kpx.cli.sources import files_option
 from kpx.config.settings import Settings
 from kpx.diagnose.report import Backend, Counters, Explanation, Path, Route
 
-_VERDICTS = {"forward": "forwarded", "reject": "rejected", "drop": "dropped", "pass": "untouched"}
+_VERDICTS = {
+    "forward": "forwarded",
+    "reject": "rejected",
+    "drop": "dropped",
+    "pass": "untouched",
+    "per-node": "differs by node",
+}
 _CLIENTS = {"pod": "a pod", "node": "the node", "outside": "outside"}
 _COUNTERS = {
     "connections": "CONNECTIONS",

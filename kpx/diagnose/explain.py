@@ -53,8 +53,6 @@ def explain(scene: Scene, target: Key | Name, source: Source) -> Explanation:
     with closing(backends.for_reading(model.settings)) as dataplane:
         kernel = _Kernel(scene, dataplane) if keys else None
         routes = [_route(scene, dataplane, kernel, key, source, asked) for key in keys if kernel]
-    if not scene.context.node and any(path.pool == "local" for route in routes for path in route.paths):
-        scene.context.notes.append("A Local policy depends on the node: name one with --hostname-override.")
     services = {asked.id} if asked else {route.service for route in routes if route.service}
     reason = unplanned(model, asked) if asked else None
     return Explanation(

@@ -11,7 +11,7 @@ from kpx.plan.findings import Finding, Severity
 FORMAT_VERSION = 1
 
 ClientKind = Literal["pod", "node", "outside"]
-Verdict = Literal["forward", "reject", "drop", "pass"]
+Verdict = Literal["forward", "reject", "drop", "pass", "per-node"]
 State = Literal["ok", "rejects", "drops", "per-node", "contested", "not-captured"]
 Status = Literal["ok", "warning", "error", "skipped"]
 

@@ -54,6 +54,10 @@ class _Trace:
         if self.frontend.reject:
             none = "no endpoint is usable" if endpoints else "this port has no endpoints"
             path = self._end("reject", "no-endpoints", none)
+        elif pool.scope == "local" and not self.scene.context.node:
+            return self._end(
+                "per-node", "local-policy", "the policy is Local: name one with --hostname-override"
+            )
         elif not pool.targets:
             path = self._end("drop", "no-local-endpoints", "no usable endpoint is on this node")
         else:

@@ -73,7 +73,8 @@ def _unserved(service: Service, port: ServicePort, part: Slice, slices: Sequence
         )
         yield about(service, "port-name-mismatch", severity, cause, f"{here}, or {there}.")
     else:
-        fix = f"Add it to the slice's ports, with a number{f' and the name {port.name!r}' if port.name else ''}."
+        named = f" and the name {port.name!r}" if port.name else ""
+        fix = f"Add it to the slice's ports, with a number{named}."
         if service.has_selector:
             fix = f"Check that the pods have a container port for targetPort {port.target_port or port.port}."
         yield about(service, "port-missing", severity, f"{ours} no such port.", fix)
@@ -95,6 +96,10 @@ def address_findings(service: Service) -> Iterator[Finding]:
 
 
 def _idle_ranges(service: Service, filtered: set[Family]) -> Iterator[Finding]:
+    if service.type == "LoadBalancer" and not service.ingress:
+        for family in sorted(set(map(family_of, service.cluster_ips)) - filtered):
+            cause = f"An IPv{family} address will be open to all: loadBalancerSourceRanges lacks that family."
+            yield about(service, "source-ranges-family", "warning", cause, f"Add an IPv{family} range.")
     for entry in service.ingress:
         if entry.address is None:
             continue

@@ -1,0 +1,55 @@
+import os
+
+import pytest
+
+from kpx.config.load import load_settings
+from kpx.config.table import OPTIONS
+from kpx.diagnose.daemon import OVERRIDES, inherit
+from kpx.diagnose.doctor.node import headroom
+from kpx.net import Cidr
+
+CONFIG = """
+apiVersion: kubeproxy.config.k8s.io/v1alpha1
+kind: KubeProxyConfiguration
+mode: ipvs
+clusterCIDR: 10.244.0.0/16
+clientConnection: {kubeconfig: credentials}
+ipvs: {scheduler: lc, strictARP: true}
+"""
+THEIRS = {"config": ["config.yaml"], "hostname-override": ["n1"], "master": ["https://192.0.2.1"]}
+
+
+@pytest.fixture
+def inherited(tmp_path, monkeypatch):
+    """This process stands in for the daemon."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "config.yaml").write_text(CONFIG)
+    return lambda ours: inherit(os.getpid(), THEIRS, ours, load_settings(ours))
+
+
+def test_a_flag_beats_the_daemons_config_file_and_changes_nothing_else(inherited):
+    settings = inherited({"cluster-cidr": ["10.1.0.0/16"], "ipvs-scheduler": ["sh"]})
+    assert (settings.cluster_cidrs, settings.ipvs.scheduler) == ((Cidr.parse("10.1.0.0/16"),), "sh")
+    assert (settings.mode, settings.node_name, settings.ipvs.strict_arp) == ("ipvs", "n1", True)
+
+
+def test_the_daemons_credentials_are_used_only_if_they_are_in_reach(inherited, tmp_path):
+    assert inherited({}).kubeconfig == ""
+    (tmp_path / "credentials").touch()
+    assert inherited({}).kubeconfig == str(tmp_path / "credentials")
+
+
+def test_our_own_credentials_are_not_sent_to_the_daemons_server(inherited):
+    settings = inherited({"kubeconfig": ["mine"]})
+    assert (settings.kubeconfig, settings.master) == ("mine", "")
+
+
+def test_every_flag_that_shapes_the_plan_can_beat_a_config_file():
+    assert OVERRIDES.keys() == {o.flag for o in OPTIONS if o.plans and o.field and not o.beats_file}
+
+
+@pytest.mark.parametrize(
+    ("count", "status"), [(None, "skipped"), (799, "ok"), (800, "warning"), (980, "error")]
+)
+def test_conntrack_headroom_has_two_thresholds(count, status):
+    assert headroom(count, 1000).status == status

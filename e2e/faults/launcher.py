@@ -26,7 +26,12 @@ def other_layout() -> None:
     from kpx.dataplane.nftables import layout
 
     layout.LAYOUT_VERSION += 1
-    layout.versioned = lambda name, generation: f"next-{name}.{generation}"
+    layout.versioned = lambda name, generation: f"{name}-next.{generation}"
+
+    from kpx.dataplane.nftables.skeleton import Skeleton
+
+    lines = Skeleton._lines
+    Skeleton._lines = lambda self: (line.replace("~", "-next~") for line in lines(self))  # type: ignore[method-assign]
 
 
 def faulty_netlink() -> None:

@@ -54,7 +54,7 @@ class Relay(ThreadingHTTPServer):
         host.run(
             *["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1"],
             *["-nodes", "-subj", "/CN=relay", "-addext", f"subjectAltName=IP:{ADDRESS}"],
-            *["-out", self._certificate, "-keyout", key],
+            *["-out", str(self._certificate), "-keyout", str(key)],
         )
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         tls.load_cert_chain(self._certificate, key)

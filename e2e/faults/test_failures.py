@@ -1,0 +1,107 @@
+"""The kernel says no, an object is unusable, or a part of kpx dies."""
+
+import pytest
+
+from e2e.faults.scene import (
+    DOOMED,
+    EXTRA,
+    WEB,
+    A,
+    B,
+    C,
+    answers,
+    change_everything,
+    differences,
+    health,
+    metric,
+    reaches,
+    sees_every_change,
+    service,
+    unharmed,
+)
+from e2e.lab import objects
+from e2e.lab.wait import until
+
+pytestmark = [pytest.mark.usefixtures("scene"), pytest.mark.slow_in_vm]
+
+
+@pytest.fixture
+def impatient(faulty, proxy_kind):
+    """Unhealthy once a change has waited for two seconds."""
+    faulty.flags.append("--ipvs-sync-period=1s" if proxy_kind == "ipvs" else "--iptables-sync-period=1s")
+    return faulty
+
+
+def health_becomes(net, status):
+    until(lambda: health(net.node, "/livez") == status, f"/livez to give {status}")
+
+
+def test_a_service_that_the_kernel_refuses_is_named_blocks_no_other_and_is_retried(net, cluster, impatient):
+    impatient.start()
+    with unharmed(net):
+        impatient.switch("refuse", EXTRA)
+        change_everything(cluster)
+        reaches(net, WEB, B)
+        until(lambda: not answers(net, DOOMED), "the deleted Service to go")
+        until(lambda: "default/extra" in impatient.logs(), "the culprit to be named")
+        assert metric(net.node, "kubeproxy_sync_proxy_rules_nftables_sync_failures_total") > 0
+        assert "default/extra" in differences(impatient)
+        health_becomes(net, 503)
+        impatient.stop()
+        cluster.apply(*service("web", WEB, A))
+        impatient.start(wait=False)  # now it is one Service of a full load
+        reaches(net, WEB, A)
+        until(lambda: "default/extra" in impatient.logs(), "the culprit to be named")
+        impatient.switch("refuse", "")
+        reaches(net, EXTRA, C)
+        health_becomes(net, 200)
+    assert not differences(impatient)
+
+
+def test_when_every_transaction_is_refused_health_fails_and_no_change_is_lost(net, cluster, impatient):
+    impatient.start()
+    with unharmed(net):
+        impatient.switch("refuse", "everything")
+        change_everything(cluster)
+        health_becomes(net, 503)
+        impatient.switch("refuse", "")
+        sees_every_change(net)
+        health_becomes(net, 200)
+    assert not differences(impatient)
+
+
+def test_an_object_that_cannot_be_decoded_is_named_and_blocks_no_other(net, cluster, faulty):
+    faulty.start()
+    with unharmed(net):
+        cluster.apply(*service("damaged", "10.96.1.8", A))
+        change_everything(cluster)
+        sees_every_change(net)
+        until(lambda: "default/damaged" in faulty.logs(), "the object to be named")
+        faulty.restart()  # now it is one item of a list
+        sees_every_change(net)
+        assert "default/damaged" in faulty.logs()
+    assert health(net.node, "/livez") == 200
+
+
+def test_a_crash_in_libnftables_is_survived_and_health_tells_of_it(net, impatient):
+    impatient.start()
+    with unharmed(net):
+        impatient.switch("crash-library")
+        net.node.run("nft", f"insert rule ip kpx nat-prerouting ip daddr {WEB} drop")  # calls for a reload
+        until(lambda: "libnftables crashed" in impatient.logs(), "the crash to be logged")
+        health_becomes(net, 503)
+        impatient.switch("crash-library", "")
+        reaches(net, WEB, A)
+        health_becomes(net, 200)
+    assert not differences(impatient)
+
+
+@pytest.mark.parametrize("worker", ["watcher", "events", "sync"])
+def test_when_a_worker_dies_kpx_exits_with_an_error_and_the_rules_stay(net, cluster, faulty, worker):
+    faulty.start()
+    with unharmed(net):
+        faulty.switch("die", worker)
+        cluster.apply(objects.endpoint_slice("db", [A], [{"name": "mysql", "port": 3306}]))
+        cluster.apply(objects.service("db", "10.96.1.7"))
+        assert faulty.process.wait() > 0
+    assert "injected" in faulty.logs()

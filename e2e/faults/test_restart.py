@@ -1,0 +1,145 @@
+"""kpx is stopped or killed, and comes back, perhaps changed."""
+
+import signal
+from contextlib import ExitStack, contextmanager
+from itertools import count
+
+import pytest
+
+from e2e.faults.scene import (
+    STEADY,
+    WEB,
+    A,
+    B,
+    C,
+    answers,
+    change_everything,
+    differences,
+    health,
+    reaches,
+    sees_every_change,
+    service,
+    unharmed,
+)
+from e2e.lab.probe import TIMEOUT, hold, probe
+from e2e.lab.wait import until
+
+pytestmark = pytest.mark.usefixtures("scene")
+STICKY = "10.96.1.5"
+
+
+@pytest.fixture(autouse=True)
+def sticky(cluster):
+    cluster.apply(*service("sticky", STICKY, A, B, C, sessionAffinity="ClientIP"))
+
+
+@contextmanager
+def undisturbed(net):
+    """New connections succeed, open TCP and UDP flows stay as they are, and pinned clients stay pinned."""
+
+    def pins():
+        sources = [f"198.18.0.{n}" for n in range(1, 13)]
+        return [probe(net.client, f"{STICKY}:80", source=s, timeout=10 * TIMEOUT).endpoint for s in sources]
+
+    with unharmed(net), ExitStack() as stack:
+        protocols = ["TCP", *["UDP"] * 8]
+        flows = [stack.enter_context(hold(net.client, f"{STEADY}:80", protocol)) for protocol in protocols]
+        pinned = pins()
+        assert all(pinned)
+        yield
+        assert [flow.ask(10 * TIMEOUT) for flow, _ in flows] == [first for _, first in flows]
+        # A different order, so that round robin cannot pass for affinity.
+        probe(net.client, f"{STICKY}:80", source="198.18.1.1", timeout=10 * TIMEOUT)
+        assert pins() == pinned
+
+
+@pytest.mark.parametrize(
+    "number",
+    [pytest.param(signal.SIGTERM, marks=pytest.mark.slow_in_vm), signal.SIGKILL],
+    ids=["TERM", "KILL"],
+)
+def test_a_restart_disturbs_nothing_and_applies_what_was_missed(net, cluster, start_proxy, number):
+    proxy = start_proxy()
+    with undisturbed(net):
+        assert proxy.stop(number) == (0 if number == signal.SIGTERM else -number)
+        change_everything(cluster)
+        reaches(net, WEB, A)
+        proxy.start()
+        sees_every_change(net)
+
+
+@pytest.mark.slow_in_vm
+@pytest.mark.parametrize("fault", ["kill-after-write", "terminate-after-write"])
+def test_a_signal_after_any_write_of_a_sync_disturbs_nothing(net, cluster, faulty, fault):
+    faulty.start()
+    with undisturbed(net):
+        for writes in count(1):
+            faulty.stop()
+            cluster.apply(*service("web", WEB, [A, B, C][writes % 3]))
+            faulty.switch(fault, writes)
+            faulty.start(wait=False)
+            until(
+                lambda: not faulty.process.running or health(net.node, "/readyz") == 200, "an end or a sync"
+            )
+            if faulty.process.running:
+                break
+            assert answers(net, WEB)
+        assert writes > 2
+        faulty.stop()
+        faulty.switch(fault, "")
+        faulty.start()
+        reaches(net, WEB, [A, B, C][writes % 3])
+    assert not differences(faulty)
+
+
+@pytest.mark.slow_in_vm
+def test_a_change_of_configuration_disturbs_nothing(net, cluster, start_proxy):
+    def source():
+        return probe(net.pod1, f"{WEB}:80", timeout=10 * TIMEOUT).source
+
+    first = start_proxy()
+    with undisturbed(net):
+        assert source() == net.pod1.address()
+        first.stop()
+        change_everything(cluster)
+        start_proxy("--masquerade-all", "--nodeport-addresses=0.0.0.0/0")
+        sees_every_change(net)
+        assert source() != net.pod1.address()
+
+
+@pytest.mark.slow_in_vm
+def test_another_layout_version_and_back_disturbs_nothing(net, cluster, faulty):
+    def ruleset():
+        return net.node.run("nft", "list", "ruleset").stdout
+
+    faulty.start()
+    with undisturbed(net):
+        faulty.switch("other-layout")
+        faulty.restart()
+        assert "addr-frontends-next" in ruleset()
+        faulty.stop()
+        change_everything(cluster)
+        faulty.switch("other-layout", "")
+        faulty.start()
+        sees_every_change(net)
+        until(lambda: "-next" not in ruleset(), "the other layout to be removed")
+    assert not differences(faulty)
+
+
+@pytest.mark.slow_in_vm
+def test_a_second_writer_says_why_it_stops_and_a_dry_run_still_works(net, start_proxy):
+    proxy = start_proxy()
+    other_ports = ["--healthz-bind-address=127.0.0.1:20256", "--metrics-bind-address=127.0.0.1:20249"]
+    flags = [*proxy.arguments(), "--masquerade-all"]
+    with undisturbed(net):
+        for command in (
+            ["run", *flags],
+            ["run", *flags, *other_ports],
+            ["sync", "--once", *flags],
+            ["cleanup"],
+        ):
+            second = net.node.run("kpx", *command, check=False)
+            assert second.returncode == 1
+            assert f"another kpx (pid {proxy.process.pid})" in second.stderr
+        assert WEB in net.node.run("kpx", "sync", "--once", "--dry-run", *flags).stdout
+    assert not differences(proxy)

@@ -1,0 +1,297 @@
+"""From the real kube-proxy to kpx and back, under traffic, and beside it."""
+
+import json
+import signal
+from contextlib import ExitStack, contextmanager
+
+import pytest
+
+from e2e.lab.addresses import NODE, both, join, twin
+from e2e.lab.cluster import Cluster
+from e2e.lab.network import Network
+from e2e.lab.objects import endpoint_slice, service
+from e2e.lab.probe import TIMEOUT, hold, probe
+from e2e.lab.proxy import Proxy
+from e2e.lab.traffic import Traffic
+from e2e.lab.wait import until
+
+REMOVE = "--remove-kube-proxy-rules"
+OTHER_PORTS = ("--healthz-bind-address=0.0.0.0:10266", "--metrics-bind-address=127.0.0.1:10269")
+KUBE_PROXIES = {
+    "nftables": ("kube-proxy",),
+    "iptables-nft": ("kube-proxy", "--proxy-mode=iptables"),
+    "iptables-legacy": ("kube-proxy-iptables",),
+    "ipvs": ("kube-proxy-ipvs",),
+}
+VARIANTS = [f"{family}tables-{variant}" for family in ("ip", "ip6") for variant in ("nft", "legacy")]
+WEB, LATE, GONE, BALANCER = "10.96.1.1", "10.96.1.2", "10.96.1.3", "203.0.113.10"
+PODS = ["10.244.1.2", "10.244.2.2"]
+BYSTANDERS = """\
+*filter
+:KUBE-KUBELET-CANARY - [0:0]
+:KUBE-POD-FW-ABCDEFGHIJKLMNOP - [0:0]
+-A FORWARD -m comment --comment "not -j KUBE-SERVICES" -j KUBE-POD-FW-ABCDEFGHIJKLMNOP
+COMMIT
+*mangle
+:KUBE-IPTABLES-HINT - [0:0]
+COMMIT
+*nat
+:KUBE-MARK-DROP - [0:0]
+-A KUBE-MARK-DROP -j RETURN
+COMMIT
+"""
+
+pytestmark = pytest.mark.proxies("nftables")
+
+
+class Lab:
+    """This module's own: a legacy iptables table stays in its namespace for good, with its NAT hooks."""
+
+    def __init__(self, net, cluster):
+        self.net, self.node, self.cluster = net, net.node, cluster
+        self.proxies = []
+
+    def start(self, kind, *flags):
+        self.proxies.append(Proxy(self.node, self.cluster.kubeconfig, kind, flags).start(wait=False))
+        return self.proxies[-1]
+
+    def kube_proxy(self, mode, *flags):
+        """Either proxy may hold the usual ports, so the log says when it has synced."""
+        proxy = self.start(*KUBE_PROXIES[mode], "--v=4", *flags)
+        until(lambda: proxy.logs().lower().count("syncproxyrules complete") >= 2, "kube-proxy to sync", 60)
+        return proxy
+
+    def kpx(self, *flags, kind="nftables"):
+        return logged(self.start(kind, *flags), "programmed")
+
+    def run(self, *argv, stdin=""):
+        return self.node.run(*argv, stdin=stdin).stdout
+
+    def chains(self, variant):
+        lines = self.run(f"{variant}-save").splitlines()
+        return {line[1:].split()[0] for line in lines if line.startswith(":KUBE")}
+
+    def serve(self, name, address, pods=PODS, labels=None, node_port=None, **fields):
+        ports = [{"name": protocol.lower(), "protocol": protocol} for protocol in ("TCP", "UDP")]
+        scope = {"labels": labels or {}}
+        front = [{**port, "port": 80, "nodePort": node_port} for port in ports]
+        self.cluster.apply(service(name, both(address), front, **scope, **fields))
+        for addresses in (pods, list(map(twin, pods))) if pods else ():
+            back = [{**port, "port": 8080} for port in ports]
+            self.cluster.apply(endpoint_slice(name, addresses, back, **scope))
+
+    def expect(self, address, outcome, client=None):
+        for target in (join(each, 80) for each in both(address)):
+            until(
+                lambda target=target: probe(client or self.net.pod3, target).kind == outcome,
+                f"{target} to be {outcome}",
+            )
+
+    def wipe(self):
+        for proxy in self.proxies:
+            proxy.stop(signal.SIGKILL)
+            print(f"--- {proxy.kind}\n{proxy.logs()[-3000:]}")
+        self.proxies.clear()
+        self.run("nft", "flush", "ruleset")
+        for variant in ("iptables-legacy", "ip6tables-legacy"):
+            tables = [line for line in self.run(f"{variant}-save").splitlines() if line.startswith("*")]
+            policy = {"*filter": ":FORWARD ACCEPT [0:0]\n"}
+            self.run(f"{variant}-restore", stdin="".join(f"{t}\n{policy.get(t, '')}COMMIT\n" for t in tables))
+
+
+def logged(proxy, words):
+    until(lambda: proxy.process.require_running() or words in proxy.logs(), repr(words), 60)
+    return proxy
+
+
+@pytest.fixture(scope="module")
+def _lab():
+    with Network() as net, Cluster(net) as cluster:
+        yield Lab(net, cluster)
+
+
+@pytest.fixture
+def lab(_lab):
+    _lab.cluster.reset()
+    _lab.serve("web", WEB, node_port=30080, ingress=[{"ip": ip} for ip in both(BALANCER)])
+    _lab.serve("late", LATE, pods=[])
+    _lab.serve("gone", GONE)
+    yield _lab
+    _lab.wipe()
+
+
+@contextmanager
+def traffic(net):
+    """New and held connections by every way in. Yields a function that checks on them."""
+    ways = [(net.pod3, WEB, 80), (net.node, WEB, 80), (net.client, NODE, 30080), (net.client, BALANCER, 80)]
+    paths = [(host, join(each, port)) for host, address, port in ways for each in both(address)]
+    with ExitStack() as stack:
+        for host, target in paths:
+            until(lambda host=host, target=target: probe(host, target).kind == "answered", target)
+        held = {path: stack.enter_context(hold(*path)) for path in paths}
+        # UDP shows a single lost packet, which TCP would send again.
+        streams = {
+            (*path, protocol): stack.enter_context(Traffic(*path, protocol, interval=0.05))
+            for path in paths
+            for protocol in ("TCP", "UDP")
+        }
+
+        def unbroken():
+            for stream in streams.values():
+                stream.wait_for(0 if stream.failures else 1)
+            assert {path: s.failures for path, s in streams.items() if s.failures} == {}
+            answers = {path: flow.ask(10 * TIMEOUT) for path, (flow, _) in held.items()}
+            assert answers == {path: first for path, (_, first) in held.items()}
+            return sum(stream.sent for stream in streams.values())
+
+        yield unbroken
+        print(f"{unbroken()} new and {len(held)} held connections, none failed")
+
+
+def change_services(lab):
+    """Changes that a stopped kube-proxy's rules contradict."""
+    lab.serve("late", LATE)
+    lab.cluster.delete("Service", "gone")
+
+
+@pytest.mark.parametrize("mode", ["nftables", "iptables-nft", "iptables-legacy"])
+def test_switching_from_a_running_kube_proxy_and_back_fails_no_connection(lab, mode):
+    variants = [variant for variant in VARIANTS if variant.endswith(mode.partition("-")[2] or "none")]
+    for variant in variants:
+        lab.run(f"{variant}-restore", "--noflush", stdin=BYSTANDERS)
+    before = {variant: lab.chains(variant) | {"KUBE-FIREWALL"} for variant in variants}
+    old = lab.kube_proxy(mode)
+    with traffic(lab.net) as unbroken:
+        kpx = logged(lab.kpx(REMOVE), "its rules will be removed when it has stopped")
+        unbroken()
+        assert "removed kube-proxy's" not in kpx.logs()
+
+        old.stop()
+        change_services(lab)
+        lab.expect(LATE, "answered")
+        lab.expect(GONE, "dropped")
+        until(lambda: "kube-proxy" not in lab.run("nft", "list", "tables"), "the tables to go")
+        for variant in variants:
+            until(lambda v=variant: lab.chains(v) | {"KUBE-FIREWALL"} == before[v], f"{variant} to be clean")
+            assert "-j KUBE-POD-FW-" in lab.run(f"{variant}-save")
+        if variants:
+            assert "-A INPUT -j KUBE-FIREWALL" in lab.run(f"{variants[0]}-save")
+        unbroken()
+
+        with hold(lab.net.client, f"{NODE}:30080") as (flow, first):
+            lab.kube_proxy(mode)
+            kpx.stop()
+            kpx.cleanup()
+            assert "kpx" not in lab.run("nft", "list", "tables")
+            assert flow.ask(10 * TIMEOUT) == first
+
+
+def test_without_the_option_stale_rules_earn_one_warning_and_stay(lab):
+    lab.kube_proxy("nftables").stop()
+    change_services(lab)
+    kpx = logged(lab.kpx(), REMOVE)
+    lab.expect(LATE, "answered")
+    lab.expect(GONE, "answered")
+    assert kpx.logs().count("kube-proxy left stale rules (table ip kube-proxy, table ip6 kube-proxy)") == 1
+
+
+def test_nothing_is_removed_before_the_first_sync(lab):
+    lab.kube_proxy("nftables").stop()
+    kpx = lab.start("nftables", REMOVE, "--master=https://192.168.50.5:1")
+    logged(kpx, "refused")
+    assert lab.node.get("127.0.0.1:10256", "/readyz").status == 503
+    lab.expect(WEB, "answered")
+
+
+def test_one_pass_refuses_beside_a_kube_proxy_that_it_can_only_hear(lab):
+    old = lab.kube_proxy("nftables")
+    sync = [
+        "kpx",
+        "sync",
+        "--once",
+        REMOVE,
+        f"--kubeconfig={lab.cluster.kubeconfig}",
+        "--hostname-override=n1",
+    ]
+    refused = lab.node.run("unshare", "--pid", "--fork", "--mount-proc", *sync, check=False)
+    assert refused.returncode == 1
+    assert "kube-proxy's stay while it runs (it answers on port 10256)" in refused.stderr
+    assert "kube-proxy" in lab.run("nft", "list", "tables")
+    old.stop()
+    lab.run(*sync)
+    assert "kube-proxy" not in lab.run("nft", "list", "tables")
+    lab.expect(WEB, "answered")
+
+
+@pytest.mark.parametrize("variant", ["iptables-nft", "iptables-legacy"])
+def test_chains_that_a_firewall_or_a_cni_depends_on_stay(lab, variant):
+    lab.kube_proxy(variant).stop()
+    others = """\
+*filter
+:FORWARD DROP [0:0]
+COMMIT
+*nat
+:CNI-HOSTPORT - [0:0]
+-A PREROUTING -p tcp --dport 9999 -j CNI-HOSTPORT
+-A CNI-HOSTPORT -j KUBE-SERVICES
+-A CNI-HOSTPORT -j KUBE-MARK-MASQ
+-A CNI-HOSTPORT -p tcp -j DNAT --to-destination 10.244.1.2:8080
+COMMIT
+"""
+    lab.run(f"{variant}-restore", "--noflush", stdin=others)
+    snapshot = {"kind": "List", "apiVersion": "v1", "items": []}
+    for kind, version in (("Service", "v1"), ("EndpointSlice", "discovery.k8s.io/v1")):
+        snapshot["items"] += [
+            {**item, "kind": kind, "apiVersion": version} for item in lab.cluster.items(kind)
+        ]
+    sync = ["kpx", "sync", "--once", REMOVE, "-f", "-", "--nodeport-addresses=0.0.0.0/0"]
+    with hold(lab.net.client, f"{NODE}:30080") as (flow, first):
+        log = lab.node.run(*sync, stdin=json.dumps(snapshot)).stderr
+        assert flow.ask(10 * TIMEOUT) == first
+    assert "FORWARD may drop what it accepts" in log
+    kept = {"KUBE-FIREWALL", "KUBE-FORWARD", "KUBE-MARK-MASQ", "KUBE-POSTROUTING", "KUBE-SERVICES"}
+    assert lab.chains(variant) == kept
+    assert "-A KUBE-SERVICES" not in lab.run(f"{variant}-save")
+    assert probe(lab.net.client, f"{NODE}:30080", timeout=10 * TIMEOUT).kind == "answered"
+    assert probe(lab.net.client, f"{NODE}:9999", timeout=10 * TIMEOUT).source in lab.node.addresses
+
+
+@pytest.mark.parametrize("mode", ["nftables", "iptables-legacy"])
+def test_beside_kube_proxy_each_serves_its_own_services(lab, mode):
+    mine = {"service.kubernetes.io/service-proxy-name": "kpx"}
+    lab.serve("mine", "10.96.1.4", labels=mine, node_port=30081, type="NodePort")
+    old = lab.kube_proxy(mode)
+    with traffic(lab.net):
+        kpx = logged(lab.kpx("--service-proxy-name=kpx", REMOVE, *OTHER_PORTS), f"{REMOVE} is ignored")
+        for client in (lab.net.pod3, lab.net.client, lab.node):
+            lab.expect("10.96.1.4", "answered", client)
+        assert probe(lab.net.client, f"{NODE}:30081", timeout=10 * TIMEOUT).source in lab.node.addresses
+        lab.expect(LATE, "rejected")
+        old.stop()
+        kpx.stop()
+        kpx.cleanup()
+
+
+@pytest.mark.slow_in_vm
+@pytest.mark.proxies("ipvs")
+@pytest.mark.parametrize("kind", ["ipvs", "nftables"])
+def test_switching_from_ipvs_mode_and_back_fails_no_connection(lab, kind):
+    old = lab.kube_proxy("ipvs")
+    with traffic(lab.net) as unbroken:
+        if kind == "nftables":  # which may start beside it, and then has to start again
+            first = logged(lab.kpx(REMOVE), "its rules will be removed when it has stopped")
+            old.stop()
+            assert first.process.wait() == 1
+        old.stop()
+        change_services(lab)
+        kpx = logged(lab.kpx(REMOVE, kind=kind), "of kube-proxy's ipsets")
+        lab.expect(LATE, "answered")
+        until(lambda: probe(lab.net.pod3, f"{GONE}:80").kind != "answered", "the deleted Service to go")
+        assert lab.chains("iptables-legacy") | lab.chains("ip6tables-legacy") <= {"KUBE-FIREWALL"}
+        assert lab.run("ipset", "list", "-name") == ""
+        unbroken()
+
+        kpx.stop()
+        lab.kube_proxy("ipvs")
+        kpx.cleanup()
+        assert "kpx" not in lab.run("nft", "list", "tables")

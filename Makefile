@@ -10,7 +10,7 @@ VM_LABS ?= 2
 ARGS ?=
 PYTEST := pytest -q --timeout 900 $(ARGS)
 
-.PHONY: demo test test-unit test-nftables test-ipvs test-vm test-install parity lint setup
+.PHONY: soak demo test test-unit test-nftables test-ipvs test-vm test-install parity lint setup
 .NOTPARALLEL:
 
 demo:
@@ -52,5 +52,34 @@ lint:
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
-	.venv/bin/mypy e2e/lab e2e/runner e2e/demo.py
+	.venv/bin/mypy e2e/faults/soak.py e2e/faults/launcher.py e2e/faults/crowd.py e2e/lab e2e/runner e2e/demo.py
 	.venv/bin/lint-imports
+
+# As in: make soak SOAK='--seconds 3600 --seed 7'
+soak: setup
+	$(PY) -m e2e.faults.soak $(SOAK)
+
+# Options, as in: make bench ARGS='--size 10000x2 --proxy kpx'. `python -m e2e.bench --help` has the rest.
+.PHONY: bench bench-quick
+bench bench-quick: setup
+	@scripts/setup bench
+	@scripts/setup-vm
+	$(PY) -m e2e.bench run $(if $(filter bench-quick,$@),--quick) $(ARGS)
+
+# docs/deploy.md describes these and their variables.
+IMAGE ?= localhost/kpx:dev
+MODES ?= nftables ipvs
+export IMAGE
+.PHONY: image test-image e2e-kind
+
+image:
+	@scripts/build-image
+
+test-image: setup
+	@BASE=debootstrap scripts/build-image
+	$(SEALED) $(PYTEST) e2e/test_image.py -m image
+
+e2e-kind: setup
+	@scripts/setup-kind $(MODES)
+	@ENGINE=docker scripts/build-image
+	$(PY) -m e2e.kind --image=$(IMAGE) --node-image=$(NODE_IMAGE) --test-image=$(TEST_IMAGE) $(MODES)

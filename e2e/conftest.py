@@ -22,6 +22,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "proxies(*kinds): the values of --proxy that a test is for")
     config.addinivalue_line("markers", "slow_in_vm: under emulation, left to `make test-vm`")
+    config.addinivalue_line("markers", "image: needs the built image, so it runs only under `-m image`")
     try:
         require_seal()
     except LabError as error:
@@ -32,6 +33,8 @@ def pytest_collection_modifyitems(config, items):
     """Leave out the tests that are for other proxies. An unmarked test is for both of kpx's modes."""
 
     def applies(item):
+        if item.get_closest_marker("image") and config.getoption("-m") != "image":
+            return False
         marker = item.get_closest_marker("proxies")
         return config.getoption("--proxy") in (marker.args if marker else ("nftables", "ipvs"))
 

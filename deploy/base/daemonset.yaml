@@ -1,0 +1,62 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: kpx
+  labels: {app.kubernetes.io/name: kpx}
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: kpx}
+  updateStrategy:
+    type: RollingUpdate
+    # No surge: a node has one writer, and its rules keep serving while the pod is replaced.
+    rollingUpdate: {maxUnavailable: 10%, maxSurge: 0}
+  minReadySeconds: 5
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: kpx}
+    spec:
+      serviceAccountName: kpx
+      priorityClassName: system-node-critical
+      hostNetwork: true
+      hostPID: true # to see whether a kube-proxy is running
+      dnsPolicy: Default # cluster DNS is a Service
+      enableServiceLinks: false # a Service named kpx would set KPX_ variables
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+        - operator: Exists
+      containers:
+        - name: kpx
+          image: kpx
+          command: [kpx, run]
+          envFrom: # the image turns KPX_ variables into flags
+            - configMapRef: {name: kpx}
+          env:
+            - name: KPX_HOSTNAME_OVERRIDE
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+          ports:
+            - {name: healthz, containerPort: 10256}
+          livenessProbe:
+            httpGet: {path: /livez, port: healthz}
+            initialDelaySeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: healthz}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          resources: # no limits: a throttled or killed proxy leaves every Service on the node stale
+            requests: {cpu: 50m, memory: 128Mi}
+          securityContext:
+            privileged: true # for the sysctls
+            readOnlyRootFilesystem: true
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: kubeadm, mountPath: /var/lib/kube-proxy, readOnly: true}
+            - {name: xtables-lock, mountPath: /run/xtables.lock}
+      volumes:
+        - name: kubeadm
+          configMap: {name: kube-proxy, optional: true}
+        - name: xtables-lock
+          hostPath: {path: /run/xtables.lock, type: FileOrCreate}

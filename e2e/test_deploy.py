@@ -1,0 +1,57 @@
+"""deploy/ before a real API server. test_image.py runs what it describes."""
+
+import json
+import re
+
+import pytest
+
+from e2e.kind.manifests import render
+from e2e.lab.seal import ROOT
+from kpx.config.table import BY_FLAG
+
+pytestmark = pytest.mark.proxies("nftables")
+
+OVERLAYS = sorted(path.name for path in (ROOT / "deploy/overlays").iterdir())
+VARIANTS = {
+    "base": {},
+    "cleanup": {"directory": "cleanup"},
+    "all": {"overlays": [name for name in OVERLAYS if name != "beside"]},
+    **{name: {"overlays": [name]} for name in OVERLAYS},
+}
+
+
+def of_kind(objects, kind):
+    return next(each for each in objects if each["kind"] == kind)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_api_server_accepts_the_manifests_under_strict_validation(net, cluster, variant):
+    objects = render(**VARIANTS[variant])
+    native = [each for each in objects if not each["apiVersion"].startswith("monitoring.coreos.com/")]
+    options = [f"--kubeconfig={cluster.kubeconfig}", "--dry-run=server", "--validate=strict", "-oname"]
+    text = json.dumps({"apiVersion": "v1", "kind": "List", "items": native})
+    done = net.switch.run("kubectl", "create", *options, "--warnings-as-errors", "-f-", stdin=text)
+    assert len(done.stdout.split()) == len(native) > 0
+    for config in (each for each in objects if each["kind"] == "ConfigMap"):
+        assert {name[4:].lower().replace("_", "-") for name in config["data"]} <= BY_FLAG.keys()
+
+
+def test_the_pod_gets_the_settings_of_every_overlay():
+    objects = render(["ipvs", "switch"], {"KPX_MASTER": "https://192.0.2.10:6443"})
+    config = of_kind(objects, "ConfigMap")
+    (container,) = of_kind(objects, "DaemonSet")["spec"]["template"]["spec"]["containers"]
+    assert container["envFrom"] == [{"configMapRef": {"name": config["metadata"]["name"]}}]
+    assert config["data"]["KPX_MASTER"] == "https://192.0.2.10:6443"
+    assert (config["data"]["KPX_PROXY_MODE"], config["data"]["KPX_REMOVE_KUBE_PROXY_RULES"]) == (
+        "ipvs",
+        "true",
+    )
+    assert "limits" not in container["resources"]
+
+
+def test_the_alerts_use_only_metrics_that_kpx_exports(net, proxy):
+    (group,) = of_kind(render(["monitoring"]), "PrometheusRule")["spec"]["groups"]
+    used = {name for rule in group["rules"] for name in re.findall(r"\b(?:kpx|kubeproxy)_\w+", rule["expr"])}
+    exported = set(re.findall(r"^\w+", net.node.get("127.0.0.1:10249", "/metrics").text, re.MULTILINE))
+    assert len(used) >= 4
+    assert used <= exported

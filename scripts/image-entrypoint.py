@@ -1,0 +1,49 @@
+#!/opt/kpx/bin/python -I
+"""The image's `kpx`. It turns variables into flags: KPX_PROXY_MODE is --proxy-mode.
+
+Kustomize can merge the variables of several overlays, but not their arguments.
+"""
+
+import os
+import sys
+
+from kpx.config.table import BY_FLAG
+from kpx.text import printable
+
+KUBEADM_KUBECONFIG = "/var/lib/kube-proxy/kubeconfig.conf"
+_VARIABLES = {"KPX_" + flag.upper().replace("-", "_"): flag for flag in BY_FLAG}
+_WRITERS = ("run", "sync", "cleanup")  # the other commands take the running daemon's flags
+_WAYS_TO_THE_API = {"config", "kubeconfig", "master"}
+
+
+def flags_for(command: str, arguments: list[str]) -> list[str]:
+    """Those of the environment that the arguments do not give."""
+    flags = {flag: os.environ[name] for name, flag in _VARIABLES.items() if os.environ.get(name)}
+    given = {argument.partition("=")[0].lstrip("-") for argument in arguments if argument.startswith("-")}
+    for name in sorted(os.environ.keys() - _VARIABLES.keys()):
+        if name.startswith("KPX_"):
+            print(f"kpx: {printable(name)} is ignored: there is no such flag", file=sys.stderr)
+    if _WAYS_TO_THE_API.isdisjoint({*flags, *given}):
+        if os.path.exists(KUBEADM_KUBECONFIG):
+            flags["kubeconfig"] = KUBEADM_KUBECONFIG
+        elif command == "run" and "KPX_MASTER" in os.environ and given.isdisjoint({"h", "help"}):
+            # The ClusterIP may work today, through another proxy's rules, but not after a reboot.
+            print(
+                "kpx: the API server's address is not set, and the cluster has no kube-proxy ConfigMap "
+                "to take it from. Set KPX_MASTER in deploy/kustomization.yaml",
+                file=sys.stderr,
+            )
+            sys.exit(2)
+    return [f"--{flag}={value}" for flag, value in flags.items() if flag not in given]
+
+
+def main(arguments: list[str]) -> None:
+    if arguments and arguments[0] in _WRITERS:
+        arguments[1:1] = flags_for(arguments[0], arguments[1:])
+    # A new process image, so that `ps` and `kpx diff` see the flags.
+    program = os.path.join(os.path.dirname(sys.executable), "kpx")
+    os.execv(program, [program, *arguments])
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -123,7 +123,9 @@ def test_a_scheduler_that_the_kernel_lacks_gets_one_line_and_changes_no_rule(net
 @pytest.mark.proxies("nftables")
 def test_ipvs_mode_works_or_says_in_one_line_that_the_kernel_lacks_it(node):
     has_ipvs = node.run("ipvsadm", "-L", check=False).returncode == 0
-    done = node.run(*"kpx sync --once -f examples/load-balancer.yaml --proxy-mode=ipvs".split(), check=False)
+    done = node.run(
+        *["kpx", "sync", "--once", "-f", "examples/load-balancer.yaml", "--proxy-mode=ipvs"], check=False
+    )
     tables = node.run("nft", "list", "tables").stdout
     node.run("kpx", "cleanup")
     if has_ipvs:

@@ -25,6 +25,7 @@ def _table(node: Host, family: str) -> list[str]:
     text = node.run("nft", "--stateless", "list", "table", family, "kpx").stdout
     [generation] = re.findall(r"generation=(\d+)", text)
     text = re.sub(rf"(?<=[\s@])([a-z][^\s:]*)\.{generation}(?=[\s,])", r"\1", text)
+    text = re.sub(r' comment "[0-9a-f]{8}"$', "", text, flags=re.MULTILINE)  # digests cover the generation
     facts = []
     for name, body in _BLOCK.findall(text):
         if name == "chain about" or not body.strip():  # the marker, and emptied chains that await deletion

@@ -131,7 +131,7 @@
       expect:
         - {to: 203.0.113.10:80, families: [IPv4], outcome: dropped}
         - {to: 203.0.113.10:80, families: [IPv6], reach: [pod1]}
-        - {logged: [default/half-open, loadBalancerSourceRanges]}
+        - {logged: [default/half-open, is open to everyone, loadBalancerSourceRanges]}
 
 - name: a ClusterIP beats a load balancer address, which beats an externalIP, and losers take over
   kpx_only: kube-proxy has no rule for contested addresses

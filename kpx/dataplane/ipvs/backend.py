@@ -51,7 +51,7 @@ class Ipvs:
     def apply(self, rules: NodeRules, changes: Changes) -> Outcome:
         if self._retired:
             return self._nftables.apply(rules, changes)
-        estate = self._estate = self._estate or Estate(self._frontends)
+        estate = self._estate = self._estate or Estate(self._frontends, self._settings.sync_period)
         frontends, reload = self._frontends, self._stale
         served = {key for key in changes if key in frontends}
         for key, frontend in changes.items():

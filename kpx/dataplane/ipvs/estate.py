@@ -12,12 +12,13 @@ from kpx.frontend import Frontend, Key, NodeRules
 
 _NODE_PORTS = range(30000, 32768)  # Kubernetes' default
 _AUDIT_SHARE = 0.004  # of one core
+_AUDIT_LEAST = 64  # servers in each period, whatever they cost
 _DRAIN_SHARE = 0.05
 
 
 class Estate:
-    def __init__(self, frontends: Mapping[Key, Frontend]) -> None:
-        self._frontends = frontends
+    def __init__(self, frontends: Mapping[Key, Frontend], audit_period: float) -> None:
+        self._frontends, self._audit_period = frontends, audit_period
         self.servers, self.delivery, self.ledger = Servers(Control()), Delivery(), Ledger()
         self._lost: str | None = None
         self._unaudited: Iterator[Key] = iter(())
@@ -136,5 +137,6 @@ class Estate:
             elif key in held and channel.virtual(key) != held[key]:
                 return f"virtual server {key} was changed"
             count += key is not None
-        self._audit_at = began + (time.monotonic() - began) / _AUDIT_SHARE
+        longest = self._audit_period * count / min(len(held), _AUDIT_LEAST)
+        self._audit_at = began + min((time.monotonic() - began) / _AUDIT_SHARE, longest)
         return None

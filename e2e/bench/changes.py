@@ -1,7 +1,7 @@
 """The changes that are timed. The first packet after each one shows it, whatever endpoint that picks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from e2e.bench import manifests
 from e2e.bench.calls import Call, write
@@ -56,10 +56,22 @@ def add_service(lab: Lab, _: int = 0) -> Change:
     )
 
 
+def replace_with_affinity(lab: Lab, _: int = 0) -> Change:
+    """The one kind of change that writes chains."""
+    app = lab.new_app(2, affinity=True)
+    service, (its_slice,) = manifests.service(app), manifests.slices(app)
+    return replace(
+        move(lab, app),
+        before=(write("POST", its_slice), write("POST", service)),
+        after=(write("DELETE", service), write("DELETE", its_slice)),
+    )
+
+
 Maker = Callable[[Lab, int], Change]
 KINDS: dict[str, Maker] = {
     "update": update,
     "replace": replace_endpoint,
     "count": change_count,
     "add": add_service,
+    "affinity": replace_with_affinity,
 }

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from statistics import median
 from typing import Any
 
-from e2e.bench import changes
-from e2e.bench.calls import Call, Caller
+from e2e.bench import changes, manifests
+from e2e.bench.calls import Call, Caller, write
 from e2e.bench.loaded import Lab
 from e2e.bench.trial import Trial
 from e2e.bench.usage import settle
@@ -116,28 +116,31 @@ def restart(trial: Trial) -> Result:
 
 
 @contextmanager
+def _events(lab: Lab, kind: str, namespace: str, name: str) -> Iterator[Callable[[], object]]:
+    """Gives a function that waits for one object's next event."""
+    query = f"watch=1&resourceVersion=0&fieldSelector=metadata.name={name}"
+    with lab.caller() as watcher:
+        watcher.send(Call("GET", f"{path_of(kind, namespace=namespace)}?{query}"))
+        with watcher.reply() as stream:
+            yield lambda: stream.read(int.from_bytes(stream.read(4)))
+
+
+def _time_event(caller: Caller, call: Call, next_event: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    caller.send(call)
+    next_event()
+    seconds = time.perf_counter() - began
+    caller.finish()
+    return seconds
+
+
+@contextmanager
 def bare_watch(lab: Lab) -> Iterator[Callable[[Caller], float]]:
     """Gives a function that times an update from the API call to its event, with no proxy in the way."""
     app = lab.apps[0]
-    path = f"{path_of('EndpointSlice', namespace=app.namespace)}?watch=1&resourceVersion=0"
-
-    def next_event() -> None:
-        events.read(int.from_bytes(events.read(4)))
-
-    def measure(caller: Caller) -> float:
-        change = changes.update(lab)
-        began = time.perf_counter()
-        caller.send(change.call)
-        next_event()
-        seconds = time.perf_counter() - began
-        caller.finish()
-        return seconds
-
-    with lab.caller() as watcher:
-        watcher.send(Call("GET", f"{path}&fieldSelector=metadata.name={app.name}-v4-00"))
-        with watcher.reply() as events:
-            next_event()  # the slice as it is
-            yield measure
+    with _events(lab, "EndpointSlice", app.namespace, f"{app.name}-v4-00") as next_event:
+        next_event()  # the slice as it is
+        yield lambda caller: _time_event(caller, changes.update(lab).call, next_event)
 
 
 def watch(trial: Trial) -> Result:
@@ -148,4 +151,20 @@ def watch(trial: Trial) -> Result:
         return time_event(caller)
 
     with trial.lab.caller() as caller, bare_watch(trial.lab) as time_event:
+        return repeat(trial, _UPDATES, measure)
+
+
+def watch_add(trial: Trial) -> Result:
+    """The API server's own share of adding a Service."""
+
+    def measure(_: int) -> float:
+        app = trial.lab.new_app(2)
+        service = manifests.service(app)
+        with _events(trial.lab, "Service", app.namespace, app.name) as next_event:
+            time.sleep(0.05)
+            seconds = _time_event(caller, write("POST", service), next_event)
+        caller.do(write("DELETE", service))
+        return seconds
+
+    with trial.lab.caller() as caller:
         return repeat(trial, _UPDATES, measure)

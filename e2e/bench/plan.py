@@ -9,6 +9,7 @@ from e2e.bench.trial import PROXIES, Effort, Trial
 # In the order they run. A restart is late, since a capped one leaves no proxy to go on with.
 PARTS: dict[str, Callable[[Trial], parts.Result]] = {
     "watch": parts.watch,
+    "watch-add": parts.watch_add,
     "health": stress.health,
     "bulk": bulk.bulk,
     "cold": parts.cold,
@@ -24,7 +25,7 @@ PARTS: dict[str, Callable[[Trial], parts.Result]] = {
 NO_PROXY = "api-server"  # whose result the bare watch is
 PEERS = ("kube-proxy-iptables", "kube-proxy-nftables")
 _COMPARED = ("cold", "connect", "update", "restart")
-_GROWTH = ("cold", "update", "replace", "count", "add")
+_GROWTH = ("cold", "update", "replace", "count", "add", "affinity")
 
 Plan = dict[str, dict[str, list[str]]]  # size, proxy, parts
 
@@ -59,6 +60,7 @@ def _everything(profile: Profile) -> set[tuple[str, str, str]]:
     return (
         cells(profile.compared, ["kpx", *PEERS], _COMPARED)
         | cells([*profile.compared, *profile.large], [NO_PROXY], ["watch"])
+        | cells([profile.compared[0], *profile.large], [NO_PROXY], ["watch-add"])
         | cells([profile.compared[0], *profile.large], ["kpx"], _GROWTH)
         | cells(profile.large[:1], ["kpx"], ["health", "idle"])
         | cells([profile.busy], ["kpx"], ["replace", "scrape", "churn", "flows", "pins"])
@@ -75,7 +77,8 @@ def select(profile: Profile, sizes: Sequence[str], proxies: Sequence[str], names
     for size in sizes:
         for part in names or (_COMPARED if size not in known else ()):
             planned = any(cell[0] == size and cell[2] == part for cell in cells)
-            chosen = [NO_PROXY] if part == "watch" else proxies or ([] if planned else ["kpx"])
+            named = [proxy for proxy in proxies if proxy != NO_PROXY]
+            chosen = [NO_PROXY] if part.startswith("watch") else named or ([] if planned else ["kpx"])
             cells |= {(size, proxy, part) for proxy in chosen}
     plan: Plan = {}
     for size in dict.fromkeys(sizes or known):

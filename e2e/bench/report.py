@@ -19,6 +19,7 @@ _GROWTH = {
     "replace": ("Replace an endpoint", 2),
     "count": ("Change the count", 4),
     "add": ("Add a Service", 4),
+    "affinity": ("Replace an endpoint, with affinity", 2),
 }
 _CONNECT_MARGIN = 1.1
 _CHURN_P99, _IDLE_SHARE = 0.1, 0.01
@@ -64,6 +65,18 @@ def _growth(results: Results, profile: Profile) -> Rows:
         for part, (label, most) in _GROWTH.items():
             large, usual = (figure(results, each, "kpx", part) for each in (size, profile.compared[0]))
             yield [size, label, show(large, seconds), show(usual, seconds), *judge(large, usual, most=most)]
+            if part == "add":
+                shares = (
+                    figure(results, each, NO_PROXY, "watch-add") for each in (size, profile.compared[0])
+                )
+                yield [
+                    size,
+                    "The API server's share of that",
+                    *(show(s, seconds) for s in shares),
+                    "",
+                    "",
+                    "",
+                ]
 
 
 def _under(label: str, value: float, limit: float, unit: Unit) -> list[str]:

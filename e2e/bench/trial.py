@@ -102,7 +102,7 @@ class Trial:
         """Seconds from the API call until a packet shows the change."""
         if change.before:
             caller.do(*change.before)
-            time.sleep(0.02)
+            time.sleep(0.25)  # for the proxy to finish with these, and with those after the last change
         began = time.perf_counter()
         caller.send(change.call)
         try:

@@ -13,7 +13,7 @@ from kpx.dataplane.ipvs.servers import Servers
 from kpx.frontend import Key
 from kpx.net import TCP, make_target
 
-_ROUNDS = 5
+_ROUNDS = 3
 
 
 def bulk(trial: Trial) -> Result:

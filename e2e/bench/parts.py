@@ -15,7 +15,7 @@ from e2e.bench.trial import Trial
 from e2e.bench.usage import settle
 from e2e.lab.api import path_of
 from e2e.lab.seal import LabError
-from e2e.lab.wait import SLOWDOWN
+from e2e.lab.wait import IN_VM, SLOWDOWN
 
 Result = dict[str, Any]
 
@@ -31,7 +31,7 @@ def summary(samples: list[float]) -> Result:
 
 def repeat(trial: Trial, most: int, measure: Callable[[int], float]) -> Result:
     samples: list[float] = []
-    while not samples or (len(samples) < most and sum(samples) < trial.effort.budget):
+    while not samples or (len(samples) < most and sum(samples) < trial.effort.budget * (1 + IN_VM)):
         samples.append(measure(len(samples)))
     return summary(samples)
 
@@ -53,6 +53,8 @@ def cold(trial: Trial) -> Result:
         peaks.append(trial.memory.peak)
         return seconds
 
+    if IN_VM:  # the first start would time reading the program's files from the host
+        trial.ensure_serving()
     result = repeat(trial, _STARTS, measure) | {"memory": median(peaks), "api_bytes": trial.site.api_bytes()}
     counts = re.findall(r"^rest_client_requests_total\{.*\} (\S+)", scrape(trial), re.MULTILINE)
     return result | {"api_requests": sum(map(float, counts))}

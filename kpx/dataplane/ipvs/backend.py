@@ -8,8 +8,8 @@ from kpx.config.settings import Settings
 from kpx.dataplane.interface import Changes, Difference, Outcome, Source, TargetTraffic
 from kpx.dataplane.ipvs import views
 from kpx.dataplane.ipvs.control import Control
-from kpx.dataplane.ipvs.delivery import ensure_link, remove_link_if_bare
 from kpx.dataplane.ipvs.estate import Estate
+from kpx.dataplane.ipvs.link import ensure_link, remove_link_if_bare
 from kpx.dataplane.ipvs.policy import Policy
 from kpx.dataplane.ipvs.prepare import check_scheduler, prepare_node
 from kpx.dataplane.ipvs.rival import kube_proxy_uses_ipvs

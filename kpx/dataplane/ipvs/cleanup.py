@@ -5,8 +5,9 @@ from contextlib import closing
 from kpx.config.settings import Settings
 from kpx.dataplane.addresses import IPVS_LINK
 from kpx.dataplane.ipvs import control
-from kpx.dataplane.ipvs.delivery import Bound, Delivery, remove_link_if_bare
+from kpx.dataplane.ipvs.delivery import Bound, Delivery
 from kpx.dataplane.ipvs.ledger import read_records
+from kpx.dataplane.ipvs.link import remove_link_if_bare
 from kpx.dataplane.ipvs.rival import kube_proxy_uses_ipvs
 from kpx.dataplane.nftables.kernel import Kernel
 from kpx.frontend import Key

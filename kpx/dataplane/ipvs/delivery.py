@@ -8,14 +8,13 @@ the addresses served on that port are local.
 import errno
 import socket
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from kpx.dataplane import addresses, netlink, sysctl
+from kpx.dataplane import addresses, netlink
 from kpx.dataplane.addresses import DELADDR, GETROUTE, IPVS_LINK, NEWADDR
 from kpx.dataplane.ipvs.policy import Reach
 from kpx.dataplane.netlink import ADDRESS_FAMILY, DUMP, NetlinkError, attr, attrs, native, read_native
-from kpx.errors import KpxError
 from kpx.frontend import Key
 from kpx.net import Family, family_of, format_address
 
@@ -122,38 +121,6 @@ def read_parts(route: netlink.Socket) -> set[Part]:
     found.update(map(parse_rule, route.ask(_GETRULE, bytes(12), DUMP)))
     found.update(map(parse_route, route.ask(GETROUTE, bytes(12), DUMP)))
     return set(filter(None, found))
-
-
-def ensure_link(families: Iterable[Family]) -> None:
-    """It stays down, so that it neither sends nor gains an address of its own."""
-    if addresses.ipvs_link() is None:
-        _link_command("add", kind="dummy")
-    if 6 in families:
-        sysctl.write(f"net.ipv6.conf.{IPVS_LINK}.disable_ipv6", 0)
-
-
-def remove_link_if_bare() -> bool:
-    link = addresses.ipvs_link()
-    with netlink.Socket(netlink.ROUTE, "list addresses") as route:
-        if link is None or link in {found.link for found in addresses.link_addresses(route)}:
-            return False
-    _link_command("del")
-    return True
-
-
-def _link_command(verb: str, **details: str) -> None:
-    from pyroute2 import IPRoute
-    from pyroute2 import NetlinkError as Refused
-
-    try:
-        with IPRoute() as route:
-            route.link(verb, ifname=IPVS_LINK, **details)
-    except Refused as error:
-        if error.code == errno.EOPNOTSUPP:
-            raise KpxError(
-                "this kernel has no dummy links, which IPVS mode needs. Run `modprobe dummy`"
-            ) from None
-        raise NetlinkError(error.code, f"{verb} link {IPVS_LINK}") from None
 
 
 class Delivery:

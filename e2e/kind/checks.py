@@ -64,7 +64,7 @@ class Site:
             answers = [line.split() for line in seen]
             if {split(words[1])[0] if words[1:] else words[0] for words in answers} != wanted:
                 return False
-            kept = {split(words[2])[0] == self.addresses[where] for words in answers if words[1:]}
+            kept = {words[2] == self.addresses[where] for words in answers if words[1:]}
             return not source or kept == {source == "kept"}
 
         for protocol in PROTOCOLS:

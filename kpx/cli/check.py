@@ -38,7 +38,7 @@ def command(
     from kpx.diagnose.check import check
 
     with looking():
-        scene = read(viewpoint(settings, files), namespace)
+        scene = read(viewpoint(settings, files, for_findings=True), namespace)
     report = check(scene, namespace, {code.strip() for codes in ignore for code in codes.split(",")})
     out.show(report, output, _print)
     sys.exit(1 if any(finding.severity == "error" for finding in report.findings) else 0)

@@ -54,7 +54,8 @@ def command(settings: Settings, target: str, source: str | None, files: Sequence
 
     question, client = parse_target(target), None if source is None else parse_source(source)
     with looking():
-        scene = read(viewpoint(settings, files), question.namespace if isinstance(question, Name) else None)
+        view = viewpoint(settings, files, for_findings=True)
+        scene = read(view, question.namespace if isinstance(question, Name) else None)
         report = explain(scene, question, client)
     out.show(report, output, _print)
 

@@ -35,7 +35,9 @@ def looking() -> Iterator[None]:
         raise InputError(str(error)) from None
 
 
-def viewpoint(own: Settings, files: Sequence[str] = (), *, here: bool = False) -> "Viewpoint":
+def viewpoint(
+    own: Settings, files: Sequence[str] = (), *, here: bool = False, for_findings: bool = False
+) -> "Viewpoint":
     """Files are judged by the flags alone, unless the command is about this machine (`here`)."""
     from kpx.cli.output import warn
     from kpx.diagnose.daemon import find_daemon, lock_sockets
@@ -44,7 +46,9 @@ def viewpoint(own: Settings, files: Sequence[str] = (), *, here: bool = False) -
     for warning in own.warnings:
         warn(warning)
     ours = _flags(click.get_current_context())
-    view = Viewpoint(own, files, node_named="hostname-override" in ours, on_node=here)
+    view = Viewpoint(
+        own, files, node_named="hostname-override" in ours, on_node=here, for_findings=for_findings
+    )
     if here or not files:
         if (daemon := find_daemon()) and _take_daemon(view, daemon.pid, daemon.arguments, ours, here):
             return view

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from kpx.diagnose.endpoints import endpoint_findings
+from kpx.diagnose.endpoints import endpoint_findings, unroutable
 from kpx.diagnose.report import Check, Problem
 from kpx.diagnose.scene import Scene
 from kpx.diagnose.strays import stray_findings
@@ -33,6 +33,7 @@ def all_findings(scene: Scene) -> list[Finding]:
     model = _as_applied(scene)
     served = [s for _, s in sorted(model.store.services.items()) if not skip_reason(s, model.view)]
     found = [*model.findings(), *stray_findings(model.store, served, scene.hidden)]
+    found += map(unroutable, scene.bad_endpoints)
     explained = {f.service for f in found if f.severity == "error" and f.code.startswith(_CAUSES)}
     owners = {ip: service.id for service in scene.snapshot.services for ip in service.cluster_ips}
     for service in served:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from kpx.diagnose.report import Context
+from kpx.kube.manifests import BadEndpoints
 from kpx.kube.objects import SERVICE_NAME_LABEL, Service, ServicePort, Slice
 from kpx.net import Family, family_of, format_address, is_link_local, is_loopback
 from kpx.plan.claims import API_SERVICE
@@ -27,7 +28,9 @@ def endpoint_findings(
     if not slices and (context.source == "files" or not service.has_selector):
         return  # a cluster writes the slices of a Service with a selector
     for part in slices:
-        yield from _bad_addresses(part, cluster_ips)
+        yield from _virtual_addresses(part, cluster_ips)
+        if context.source == "cluster":  # in files, the reader finds them, and in every object
+            yield from _unroutable_addresses(part)
     for port in service.ports:
         yield from _ignored_target_port(service, port, slices)
         by_family = {f: candidates(port, f, slices, model.view) for f in map(family_of, service.cluster_ips)}
@@ -39,15 +42,26 @@ def endpoint_findings(
                 yield from _readiness(service, port, found, family if offered else None)
 
 
-def _bad_addresses(part: Slice, cluster_ips: Mapping[bytes, str]) -> Iterator[Finding]:
+def _virtual_addresses(part: Slice, cluster_ips: Mapping[bytes, str]) -> Iterator[Finding]:
     addresses = [endpoint.address for endpoint in part.endpoints]
     if virtual := [f"{format_address(a)} (Service {cluster_ips[a]})" for a in addresses if a in cluster_ips]:
         cause = f"It lists a ClusterIP, {some(virtual)}, and a packet is translated only once."
         fix = "List that Service's own endpoints, or use an ExternalName Service."
         yield about(part, "endpoint-is-cluster-ip", "error", cause, fix)
-    if stuck := [a for a in addresses if is_loopback(a) or is_link_local(a) or not any(a)]:
-        cause = f"No packet is routed to {some(map(format_address, stuck))}: it is loopback or link-local."
-        yield about(part, "endpoint-unroutable", "error", cause, "List an address that every node can reach.")
+
+
+def _unroutable_addresses(part: Slice) -> Iterator[Finding]:
+    addresses = [endpoint.address for endpoint in part.endpoints]
+    if stuck := [format_address(a) for a in addresses if is_loopback(a) or is_link_local(a) or not any(a)]:
+        yield unroutable(BadEndpoints("EndpointSlice", part.id, part.origin, part.service, stuck))
+
+
+def unroutable(bad: BadEndpoints) -> Finding:
+    cause = f"No packet is routed to {some(bad.addresses)}: it is loopback, link-local or unspecified."
+    if bad.origin:
+        cause += " An API server would refuse the object, as `kpx sync` does."
+    fix = "List an address that every node can reach."
+    return Finding("endpoint-unroutable", "error", bad.kind, bad.id, bad.origin, bad.service, cause, fix)
 
 
 def _ignored_target_port(service: Service, port: ServicePort, slices: Sequence[Slice]) -> Iterator[Finding]:

@@ -8,6 +8,7 @@ from msgspec import Struct
 from kpx.config.settings import Settings
 from kpx.diagnose.report import Context
 from kpx.frontend import Kind
+from kpx.kube.manifests import BadEndpoints, inspect_manifests, read_manifests
 from kpx.kube.objects import HEADLESS_LABEL, Slice, Snapshot
 from kpx.plan.node import Host
 from kpx.sync.host import local_host
@@ -24,6 +25,7 @@ class Viewpoint(Struct):
     node_named: bool = False  # by the user or by the daemon, rather than guessed from the host name
     on_node: bool = False  # kpx runs on this machine, or has left rules on it
     daemon_pid: int | None = None
+    for_findings: bool = False  # a fault in a file that has a finding does not stop the reading
     notes: list[str] = []
 
     def context(self, node: str | None, *notes: str) -> Context:
@@ -38,6 +40,7 @@ class Scene(Struct):
     on_node: bool  # this machine is the node that the plan is for
     cluster_ips: frozenset[bytes]  # those that the node serves
     hidden: list[Slice] = []  # labelled headless, so that no proxy sees them
+    bad_endpoints: list[BadEndpoints] = []  # in files
 
     @classmethod
     def of(cls, view: Viewpoint, snapshot: Snapshot, api_servers: tuple[bytes, ...] = ()) -> "Scene":
@@ -54,9 +57,12 @@ class Scene(Struct):
 
 def read_scene(view: Viewpoint, namespace: str | None = None, progress: Progress | None = None) -> Scene:
     """Every namespace is read, since any may claim an address. `namespace` is for users who may not."""
+    if view.files and view.for_findings:
+        found = inspect_manifests(view.files, view.settings.node_name)
+        scene = Scene.of(view, found.snapshot)
+        scene.hidden, scene.bad_endpoints = found.hidden, found.bad_endpoints
+        return scene
     if view.files:
-        from kpx.kube.manifests import read_manifests
-
         return Scene.of(view, read_manifests(view.files, view.settings.node_name))
     from kpx.kube.failures import ApiError
 

@@ -161,6 +161,42 @@ def test_an_endpoint_that_an_api_server_should_have_refused_is_found(address):
     assert [finding.code for finding in all_findings(scene)] == ["endpoint-unroutable"]
 
 
+@pytest.mark.parametrize(
+    "bad",
+    [
+        endpoint_slice("db", ["127.0.0.1"]),
+        ROWS | {"endpoints": [{"addresses": ["172.20.0.5", "169.254.1.1"]}]},
+        {
+            "apiVersion": "v1",
+            "kind": "Endpoints",
+            "metadata": {"name": "db"},
+            "subsets": [{"addresses": [{"ip": "0.0.0.0"}], "ports": [{"port": 80}]}],
+        },
+    ],
+)
+def test_an_unroutable_endpoint_in_a_file_hides_no_other_finding(kpx, bad):
+    first, second = found(kpx, [bad, DB, service("empty", "10.96.0.2")])
+    assert (first["code"], first["kind"], first["line"]) == ("endpoint-unroutable", bad["kind"], 1)
+    assert second["code"] == "no-endpoint-slice"
+    assert kpx.run("check")[0] == 1
+    assert kpx.json("explain", "db")["findings"] == [first]
+    for command in (["list"], ["sync", "--once", "--dry-run"]):
+        code, out, err = kpx.run(*command)
+        assert (code, out) == (2, "") and "cannot be an endpoint" in err
+
+
+def test_an_unroutable_endpoint_counts_for_a_headless_service_but_not_once_replaced(kpx):
+    bad = endpoint_slice("db", ["127.0.0.1"])
+    assert [f["code"] for f in found(kpx, [service("db", "None"), bad])] == ["endpoint-unroutable"]
+    assert found(kpx, [DB, bad, ROWS]) == []
+
+
+def test_a_slice_labelled_headless_in_a_file_is_blamed_rather_than_missed(kpx):
+    hidden = labelled({"kubernetes.io/service-name": "db", "service.kubernetes.io/headless": ""})
+    [finding] = found(kpx, [DB, hidden])
+    assert (finding["code"], finding["severity"]) == ("slice-labelled-headless", "error")
+
+
 def test_a_finding_has_the_documented_fields(kpx):
     kpx.write(DB, labelled({}))
     line = kpx.path.read_text().splitlines().index("---") + 2

@@ -1,5 +1,5 @@
 """Objects from YAML and JSON files, as a cluster would hold them."""
 
-from kpx.kube.manifests.read import read_manifests
+from kpx.kube.manifests.read import BadEndpoints, inspect_manifests, read_manifests
 
-__all__ = ["read_manifests"]
+__all__ = ["BadEndpoints", "inspect_manifests", "read_manifests"]

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from kpx.kube import wire
-from kpx.kube.manifests.validate import Refused, check_port_names, endpoint_address
+from kpx.kube.manifests.validate import Refused, Unroutable, check_port_names, endpoint_address
 from kpx.kube.objects import Endpoint, Slice, SlicePort
 from kpx.net import FAMILIES, PROTOCOLS, family_of
 
@@ -48,7 +48,7 @@ class Mirror(Struct, frozen=True):
     origin: str = ""
 
 
-def mirror(body: dict[str, Any], raw: bytes, origin: str) -> Mirror:
+def mirror(body: dict[str, Any], raw: bytes, origin: str, unroutable: Unroutable) -> Mirror:
     try:
         endpoints = msgspec.json.decode(raw, type=_Endpoints)
     except msgspec.DecodeError as error:
@@ -57,7 +57,7 @@ def mirror(body: dict[str, Any], raw: bytes, origin: str) -> Mirror:
     service = f"{meta.namespace or 'default'}/{meta.name}"
     slices: list[Slice] = []
     left_out = 0
-    for ports, members in _repack(endpoints.subsets or []):
+    for ports, members in _repack(endpoints.subsets or [], unroutable):
         left_out += len(members[MAX_SUBSET:])
         for family in FAMILIES:
             if own := tuple(e for e in members[:MAX_SUBSET] if family_of(e.address) == family):
@@ -76,7 +76,9 @@ def mirror(body: dict[str, Any], raw: bytes, origin: str) -> Mirror:
     return Mirror(service, tuple(slices), left_out, skip or is_lock, origin)
 
 
-def _repack(subsets: list[_Subset]) -> list[tuple[tuple[SlicePort, ...], list[Endpoint]]]:
+def _repack(
+    subsets: list[_Subset], unroutable: Unroutable
+) -> list[tuple[tuple[SlicePort, ...], list[Endpoint]]]:
     """Ports with the same addresses share a subset. An address listed both ways is not ready."""
     by_port: dict[SlicePort | None, dict[bytes, Endpoint]] = defaultdict(dict)
     for index, subset in enumerate(subsets):
@@ -89,7 +91,7 @@ def _repack(subsets: list[_Subset]) -> list[tuple[tuple[SlicePort, ...], list[En
             ("notReadyAddresses", subset.not_ready_addresses),
         ):
             for position, entry in enumerate(entries or ()):
-                address = endpoint_address(("subsets", index, field, position, "ip"), entry.ip)
+                address = endpoint_address(("subsets", index, field, position, "ip"), entry.ip, unroutable)
                 endpoint = Endpoint(address, ready=field == "addresses", node=entry.node_name or None)
                 for members in [by_port[port] for port in ports] or [by_port[None]]:
                     if members.setdefault(address, endpoint).ready and not endpoint.ready:

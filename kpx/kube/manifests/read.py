@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections.abc import Sequence
-from typing import TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 import msgspec
 from msgspec.structs import replace
@@ -15,7 +15,7 @@ from kpx.kube.manifests import validate
 from kpx.kube.manifests.fields import unknown_fields
 from kpx.kube.manifests.files import Manifest, manifests_in
 from kpx.kube.manifests.mirror import MAX_SUBSET, Mirror, mirror
-from kpx.kube.manifests.validate import Refused
+from kpx.kube.manifests.validate import Refused, Unroutable
 from kpx.kube.objects import HEADLESS_LABEL, Node, ObjectKind, Service, ServiceCidr, Slice, Snapshot, Unusable
 from kpx.text import plural, printable, some
 
@@ -28,9 +28,37 @@ _MIRRORING_CONTROLLER = "endpointslicemirroring-controller.k8s.io"
 _MANAGED_BY = "endpointslice.kubernetes.io/managed-by"
 
 
+class BadEndpoints(NamedTuple):
+    """An object that an API server would refuse for its loopback, link-local or unspecified addresses."""
+
+    kind: str
+    id: str
+    origin: str
+    service: str | None
+    addresses: list[str]
+
+
+class Inspection(NamedTuple):
+    snapshot: Snapshot
+    hidden: list[Slice]  # labelled headless
+    bad_endpoints: list[BadEndpoints]
+
+
 def read_manifests(paths: Sequence[str], node_name: str, *, need_service: bool = True) -> Snapshot:
     """Each path is a file, a directory or "-". Anything malformed raises InputError, with its position."""
-    gathered = _Gathered()
+    gathered = _gather(paths, _Gathered(strict=True), need_service)
+    for found in gathered.hidden():
+        _warn(f"{found.origin}: EndpointSlice {found.id} is not used: it has the label {HEADLESS_LABEL}")
+    return gathered.snapshot(node_name)
+
+
+def inspect_manifests(paths: Sequence[str], node_name: str) -> Inspection:
+    """As read_manifests, but hands back the faults that have a finding, so that none hides the others."""
+    gathered = _gather(paths, _Gathered(strict=False), need_service=True)
+    return Inspection(gathered.snapshot(node_name), gathered.hidden(), [*gathered.bad_endpoints.values()])
+
+
+def _gather(paths: Sequence[str], gathered: "_Gathered", need_service: bool) -> "_Gathered":
     collecting = gc.isenabled()
     gc.disable()  # a dump is millions of containers and no cycles; scanning them is wasted time
     try:
@@ -39,16 +67,10 @@ def read_manifests(paths: Sequence[str], node_name: str, *, need_service: bool =
     finally:
         if collecting:
             gc.enable()
-    services = gathered.of(Service)
-    if need_service and not services:
+    if need_service and not gathered.of(Service):
         names = some("<stdin>" if path == "-" else path for path in paths)
         raise InputError(printable(f"{names}: no Service found (other kinds are ignored)"))
-    return Snapshot(
-        services=services,
-        slices=gathered.slices(),
-        node=_our_node(gathered.of(Node), node_name),
-        service_cidrs=gathered.of(ServiceCidr),
-    )
+    return gathered
 
 
 def _warn(message: str) -> None:
@@ -56,15 +78,20 @@ def _warn(message: str) -> None:
 
 
 class _Gathered:
-    def __init__(self) -> None:
+    def __init__(self, *, strict: bool) -> None:
+        self._strict = strict
+        self.bad_endpoints: dict[tuple[str, str], BadEndpoints] = {}
         self._objects: dict[tuple[type, str], Decoded] = {}
         self._already_mirrored: set[str | None] = set()
         self._labelled_headless: dict[str, bool] = {}
         self._unknown: set[tuple[str, str]] = set()
 
     def add(self, manifest: Manifest) -> None:
+        unroutable: Unroutable = []
         try:
-            found = _decode(manifest)
+            found = _decode(manifest, unroutable)
+            if self._strict:
+                validate.refuse_unroutable(unroutable)
         except Refused as error:
             raise manifest.source.error(manifest.line, f"{_title(manifest)}: {error}", error.path) from None
         for field in unknown_fields(manifest.kind, manifest.body):
@@ -75,6 +102,12 @@ class _Gathered:
         if earlier and replace(earlier, origin=found.origin) != found:
             _warn(f"{found.origin}: {_title(manifest)} replaces the different one at {earlier.origin}")
         self._objects[type(found), found.id] = found
+        self.bad_endpoints.pop((manifest.kind, found.id), None)
+        if unroutable:
+            service = found.service if isinstance(found, Slice) else found.id
+            addresses = list(dict.fromkeys(text for _, text in unroutable))
+            bad = BadEndpoints(manifest.kind, found.id, found.origin, service, addresses)
+            self.bad_endpoints[manifest.kind, found.id] = bad
         if isinstance(found, Slice):
             labels = manifest.body["metadata"].get("labels") or {}
             self._labelled_headless[found.id] = HEADLESS_LABEL in labels
@@ -84,8 +117,17 @@ class _Gathered:
     def of(self, kind: type[T]) -> list[T]:
         return [found for found in self._objects.values() if isinstance(found, kind)]
 
-    def slices(self) -> list[Slice]:
-        slices = [found for found in self.of(Slice) if self._is_watched(found)]
+    def snapshot(self, node_name: str) -> Snapshot:
+        return Snapshot(
+            services=self.of(Service),
+            slices=self._slices(),
+            node=_our_node(self.of(Node), node_name),
+            service_cidrs=self.of(ServiceCidr),
+        )
+
+    def _slices(self) -> list[Slice]:
+        # A proxy never sees a cluster's slices that are labelled headless.
+        slices = [found for found in self.of(Slice) if not self._labelled_headless[found.id]]
         served = {found.service for found in slices}
         for source in self.of(Mirror):
             if source.id in self._already_mirrored or not source.slices:
@@ -102,14 +144,10 @@ class _Gathered:
             slices += [replace(found, origin=source.origin) for found in source.slices]
         return slices
 
-    def _is_watched(self, found: Slice) -> bool:
-        """A proxy never sees a cluster's slices that are labelled headless."""
-        if not self._labelled_headless[found.id]:
-            return True
-        service = self._objects.get((Service, found.service or ""))
-        if isinstance(service, Service) and not service.headless:
-            _warn(f"{found.origin}: EndpointSlice {found.id} is not used: it has the label {HEADLESS_LABEL}")
-        return False
+    def hidden(self) -> list[Slice]:
+        """Slices that are labelled headless although their Service is not."""
+        proxied = {service.id for service in self.of(Service) if not service.headless}
+        return [s for s in self.of(Slice) if self._labelled_headless[s.id] and s.service in proxied]
 
     def _why_not_mirrored(self, source: Mirror) -> str | None:
         service = self._objects.get((Service, source.id))
@@ -129,7 +167,7 @@ def _title(manifest: Manifest) -> str:
     return f"{manifest.kind} {scope}{name[:64]}"
 
 
-def _decode(manifest: Manifest) -> Decoded:
+def _decode(manifest: Manifest, unroutable: Unroutable) -> Decoded:
     kind, body = manifest.kind, manifest.body
     validate.check_metadata(kind, body)
     try:
@@ -137,7 +175,7 @@ def _decode(manifest: Manifest) -> Decoded:
     except UnicodeError:
         raise Refused((), "it holds an escape that is not a Unicode character") from None
     if kind == "Endpoints":
-        return mirror(body, raw, manifest.origin)
+        return mirror(body, raw, manifest.origin, unroutable)
     found = decode(cast(ObjectKind, kind), raw, manifest.origin)
     if isinstance(found, Unusable):
         refusal = Refused.from_decoder(found.reason)
@@ -149,7 +187,7 @@ def _decode(manifest: Manifest) -> Decoded:
             validate.check_service_addresses(body)
         validate.check_service(found, body)
     elif isinstance(found, Slice):
-        validate.check_slice(found, body)
+        validate.check_slice(found, body, unroutable)
     if isinstance(found, Service | Slice) and found.problems:
         raise Refused((), found.problems[0])
     return found

@@ -14,6 +14,7 @@ _LABEL_RULE = "at most 63 lower-case letters, digits and inner dashes"
 
 Path = tuple[str | int, ...]
 Body = dict[str, Any]
+Unroutable = list[tuple[Path, str]]  # endpoints that `check` reports, and other commands refuse
 
 
 class Refused(Exception):
@@ -121,17 +122,22 @@ def check_service(service: Service, body: Body) -> None:
         raise Refused(("spec", "clusterIP"), f"a {service.type} Service cannot be headless")
 
 
-def endpoint_address(path: Path, text: str) -> bytes:
+def endpoint_address(path: Path, text: str, unroutable: Unroutable) -> bytes:
     try:
         address = parse_address(text)
     except ValueError as error:
         raise Refused(path, str(error)) from None
     if not any(address) or is_loopback(address) or is_link_local(address):
-        raise Refused(path, f"{text} cannot be an endpoint: it is unspecified, loopback or link-local")
+        unroutable.append((path, text))
     return address
 
 
-def check_slice(found: Slice, body: Body) -> None:
+def refuse_unroutable(unroutable: Unroutable) -> None:
+    for path, text in unroutable:
+        raise Refused(path, f"{text} cannot be an endpoint: it is unspecified, loopback or link-local")
+
+
+def check_slice(found: Slice, body: Body, unroutable: Unroutable) -> None:
     name = (body["metadata"].get("labels") or {}).get(SERVICE_NAME_LABEL) or ""
     if not _LABEL_VALUE.fullmatch(name):
         raise Refused(("metadata", "labels", SERVICE_NAME_LABEL), f"{name[:64]!r} is not a label value")
@@ -141,5 +147,5 @@ def check_slice(found: Slice, body: Body) -> None:
         if not entry.get("addresses"):
             raise Refused(path, "an endpoint needs an address")
         for text in entry["addresses"] if found.address_type != "FQDN" else ():
-            if f"IPv{family_of(endpoint_address(path, text))}" != found.address_type:
+            if f"IPv{family_of(endpoint_address(path, text, unroutable))}" != found.address_type:
                 raise Refused(path, f"{text} is not an {found.address_type} address")

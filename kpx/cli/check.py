@@ -7,14 +7,14 @@ import click
 
 from kpx.cli import output as out
 from kpx.cli.looking import looking, namespace_option, output_option, read, viewpoint
-from kpx.cli.options import with_settings
+from kpx.cli.options import MORE_FLAGS, with_settings
 from kpx.cli.sources import files_option
 from kpx.config.settings import Settings
 from kpx.diagnose.report import Check
 from kpx.text import plural
 
 
-@click.command("check")
+@click.command("check", epilog=MORE_FLAGS)
 @files_option
 @namespace_option
 @click.option(

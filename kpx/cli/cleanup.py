@@ -2,11 +2,11 @@
 
 import click
 
-from kpx.cli.options import with_settings
+from kpx.cli.options import MORE_FLAGS, with_settings
 from kpx.config.settings import Settings
 
 
-@click.command("cleanup")
+@click.command("cleanup", epilog=MORE_FLAGS)
 @with_settings(brief=True)
 def command(settings: Settings) -> None:
     """Remove everything kpx made on this node, and nothing else.

@@ -8,7 +8,7 @@ import click
 
 from kpx.cli import output as out
 from kpx.cli.looking import looking, output_option, read, viewpoint
-from kpx.cli.options import with_settings
+from kpx.cli.options import MORE_FLAGS, with_settings
 from kpx.cli.sources import files_option
 from kpx.config.settings import Settings
 from kpx.diagnose.report import Diff
@@ -17,7 +17,7 @@ from kpx.text import plural
 _SETTLE = 0.5  # seconds for the daemon to catch up
 
 
-@click.command("diff")
+@click.command("diff", epilog=MORE_FLAGS)
 @files_option
 @output_option
 @with_settings(brief=True)

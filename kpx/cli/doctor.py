@@ -7,12 +7,12 @@ import click
 
 from kpx.cli import output as out
 from kpx.cli.looking import looking, output_option, viewpoint
-from kpx.cli.options import with_settings
+from kpx.cli.options import MORE_FLAGS, with_settings
 from kpx.config.settings import Settings
 from kpx.diagnose.report import Diagnosis
 
 
-@click.command("doctor")
+@click.command("doctor", epilog=MORE_FLAGS)
 @output_option
 @with_settings(brief=True)
 def command(settings: Settings, output: str) -> None:

@@ -6,7 +6,7 @@ import click
 
 from kpx.cli import output as out
 from kpx.cli.looking import looking, output_option, read, viewpoint
-from kpx.cli.options import with_settings
+from kpx.cli.options import MORE_FLAGS, with_settings
 from kpx.cli.sources import files_option
 from kpx.config.settings import Settings
 from kpx.diagnose.report import Backend, Counters, Explanation, Path, Route
@@ -27,7 +27,7 @@ _COUNTERS = {
 }
 
 
-@click.command("explain")
+@click.command("explain", epilog=MORE_FLAGS)
 @click.argument("target")
 @click.option(
     "--from",
@@ -36,9 +36,17 @@ _COUNTERS = {
     help="The client: an address, or pod, node or outside. Default: each.",
 )
 @files_option
+@click.option("-n", "--namespace", metavar="NAME", help="The namespace of a TARGET that is only a name.")
 @output_option
 @with_settings(brief=True)
-def command(settings: Settings, target: str, source: str | None, files: Sequence[str], output: str) -> None:
+def command(
+    settings: Settings,
+    target: str,
+    source: str | None,
+    files: Sequence[str],
+    namespace: str | None,
+    output: str,
+) -> None:
     """Show where a packet for a Service goes on this node, and why.
 
     TARGET is NAMESPACE/NAME, ADDRESS:PORT[/PROTOCOL] or :NODEPORT.
@@ -52,7 +60,7 @@ def command(settings: Settings, target: str, source: str | None, files: Sequence
     from kpx.diagnose.explain import explain
     from kpx.diagnose.question import Name, parse_source, parse_target
 
-    question, client = parse_target(target), None if source is None else parse_source(source)
+    question, client = parse_target(target, namespace), None if source is None else parse_source(source)
     with looking():
         view = viewpoint(settings, files, for_findings=True)
         scene = read(view, question.namespace if isinstance(question, Name) else None)

@@ -6,14 +6,14 @@ import click
 
 from kpx.cli import output as out
 from kpx.cli.looking import looking, namespace_option, output_option, read, viewpoint
-from kpx.cli.options import with_settings
+from kpx.cli.options import MORE_FLAGS, with_settings
 from kpx.cli.sources import files_option
 from kpx.config.settings import Settings
 from kpx.diagnose.report import Listing
 from kpx.text import some
 
 
-@click.command("list")
+@click.command("list", epilog=MORE_FLAGS)
 @files_option
 @namespace_option
 @output_option

@@ -5,6 +5,7 @@ from functools import partial, wraps
 from typing import Any, overload
 
 import click
+from click.shell_completion import CompletionItem
 
 from kpx import __version__
 from kpx.config import values
@@ -13,13 +14,16 @@ from kpx.config.table import BY_FLAG, Option
 
 Command = Callable[..., Any]
 
+MORE_FLAGS = "The daemon's other flags apply too: see `kpx run --help`."
+_EVERYDAY = ("config", "kubeconfig", "master", "hostname-override", "proxy-mode", "cluster-cidr")
+
 
 @overload
 def with_settings(command: Command, /) -> Command: ...
 @overload
 def with_settings(*, brief: bool) -> Callable[[Command], Command]: ...
 def with_settings(command: Command | None = None, /, *, brief: bool = False) -> Command:
-    """Goes below @click.command, and passes `settings`. With `brief`, --help omits the daemon's flags."""
+    """Goes below @click.command, and passes `settings`. With `brief`, --help lists only everyday flags."""
     if command is None:
         return partial(_decorate, brief=brief)
     return _decorate(command, brief)
@@ -39,13 +43,17 @@ def _decorate(command: Command, brief: bool) -> Command:
         return command(*args, settings=settings, **kwargs)
 
     own = with_flags.__dict__.pop("__click_params__", [])
-    click.help_option("-h", "--help")(with_flags)
     for option in reversed(BY_FLAG.values()):
         click.option(
             *(["-v"] if option.flag == "v" else []),
             f"--{option.flag}",
             _parameter(option.flag),
-            cls=_RespellingOption if option.flag == "config" else click.Option,
+            cls=_RespellingOption
+            if option.flag == "config"
+            else _UnlistedOption
+            if brief and option.flag not in _EVERYDAY
+            else click.Option,
+            shell_complete=partial(_complete, option),
             multiple=True,
             metavar=""
             if _stands_alone(option)
@@ -73,6 +81,14 @@ def _help(option: Option) -> str:
     return option.help + names + default
 
 
+def _complete(
+    option: Option, _ctx: click.Context, _param: click.Parameter, start: str
+) -> list[CompletionItem]:
+    if option.type is values.PATH:
+        return [CompletionItem(start, type="file")]
+    return [CompletionItem(name) for name in option.type.choices if name.startswith(start)]
+
+
 def _respell(args: list[str]) -> list[str]:
     """Go's flag parser takes -v=2, --cluster_cidr, and a boolean either bare or with =value."""
     end = args.index("--") if "--" in args else len(args)
@@ -87,6 +103,13 @@ def _respell(args: list[str]) -> list[str]:
         else:
             spelled.append(f"--{option.flag}{equals}{value}")
     return spelled + args[end:]
+
+
+class _UnlistedOption(click.Option):
+    """Absent from --help. Unlike a hidden option, the shell still completes it."""
+
+    def get_help_record(self, ctx: click.Context) -> None:
+        return None
 
 
 class _RespellingOption(click.Option):

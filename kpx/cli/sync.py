@@ -5,7 +5,7 @@ from contextlib import closing, nullcontext
 
 import click
 
-from kpx.cli.options import with_settings
+from kpx.cli.options import MORE_FLAGS, with_settings
 from kpx.cli.sources import files_option, read_objects
 from kpx.config.settings import Settings
 from kpx.dataplane import backends
@@ -26,7 +26,7 @@ _VERBS = {"missing": "added", "changed": "changed", "extra": "removed"}
 _LISTED = 50  # lines of each verb; -v 2 lists all
 
 
-@click.command("sync")
+@click.command("sync", epilog=MORE_FLAGS)
 @click.option("--once", is_flag=True, help="Make one pass and exit. Required.")
 @files_option
 @click.option("--dry-run", is_flag=True, help="Print the rules instead. Needs no privilege.")

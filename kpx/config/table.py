@@ -12,7 +12,7 @@ class Option(NamedTuple):
     type: v.Type
     default: Any  # in the file's form
     help: str  # for an ignored option, the reason
-    plans: bool = False  # it shapes the rules or reaches the cluster, so every command shows it
+    plans: bool = False  # it shapes the rules or reaches the cluster, so every command heeds it
     beats_file: bool = False  # the flag applies beside --config
     modes: tuple[str, ...] = ()  # the only modes that read the field; empty for all
     ignored: bool = False

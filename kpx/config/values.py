@@ -9,6 +9,7 @@ from kpx.net import Cidr, format_address, parse_address
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
 _TERM = re.compile(rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_UNITS)})")
 _INT32 = 2**31 - 1
+_UNQUOTE = "; remove the quotes"
 _BOOLEANS = dict.fromkeys(("1", "t", "T", "true", "True", "TRUE"), True) | dict.fromkeys(
     ("0", "f", "F", "false", "False", "FALSE"), False
 )
@@ -22,6 +23,7 @@ class Type(NamedTuple):
     name: str
     read: Callable[[Any], Any]
     from_flag: Callable[[Sequence[str]], Any] = _last  # every use of the flag, into the file's form
+    choices: tuple[str, ...] = ()
 
 
 def _refuse(value: Any, wanted: str) -> ValueError:
@@ -43,7 +45,7 @@ def _expanded(value: Any) -> str:
 
 def _boolean(value: Any) -> bool:
     if not isinstance(value, bool):
-        raise _refuse(value, "true or false")
+        raise _refuse(value, "true or false" + _UNQUOTE * (value in ("true", "false")))
     return value
 
 
@@ -57,7 +59,8 @@ def _go_integer(texts: Sequence[str]) -> int | str:
 def integer(low: int = 0, high: int = _INT32) -> Type:
     def read(value: Any) -> int:
         if type(value) is not int or not low <= value <= high:
-            raise _refuse(value, f"a whole number from {low} to {high}")
+            quoted = isinstance(value, str) and bool(re.fullmatch("-?[0-9]{1,10}", value))
+            raise _refuse(value, f"a whole number from {low} to {high}" + _UNQUOTE * quoted)
         return value
 
     return Type("N", read, _go_integer)
@@ -69,7 +72,7 @@ def choice(*names: str) -> Type:
             raise _refuse(value, f"one of {', '.join(names)}")
         return value
 
-    return Type("|".join(names), read)
+    return Type("|".join(names), read, choices=names)
 
 
 def _duration(value: Any) -> float:

@@ -28,7 +28,7 @@ class Name(NamedTuple):
     name: str
 
 
-def parse_target(text: str) -> Key | Name:
+def parse_target(text: str, namespace: str | None = None) -> Key | Name:
     text = text.strip()
     if found := _ADDRESS.fullmatch(text):
         host, port, protocol = found["six"] or found["four"], found["port"], found["protocol"] or "TCP"
@@ -41,7 +41,9 @@ def parse_target(text: str) -> Key | Name:
         except ValueError as error:
             raise InputError(str(error)) from None
     if len(text) < 320 and (found := _NAME.fullmatch(text) or _DNS_NAME.fullmatch(text)):
-        return Name(found["namespace"], found["name"])
+        if namespace and found["namespace"] not in (None, namespace):
+            raise InputError(f"{text} is not in namespace {namespace[:64]}: leave out -n")
+        return Name(found["namespace"] or namespace, found["name"])
     raise InputError(f"cannot explain {text[:64]!r}: give {_FORMS}")
 
 

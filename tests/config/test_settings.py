@@ -228,11 +228,17 @@ def test_only_a_usable_new_config_counts_as_a_change(config, caplog):
     assert not config_changed(found) and not config_changed(parse())
 
 
-def test_brief_help_shows_only_the_flags_that_shape_rules():
+def test_brief_help_shows_only_everyday_flags():
     brief = click.command()(with_settings(brief=True)(lambda settings: None))
-    short, full = (CliRunner().invoke(c, ["-h"]).output for c in (brief, command))
-    assert "--cluster-cidr" in short and "--conntrack-min" not in short
+    short, full = (CliRunner().invoke(c, ["--help"]).output for c in (brief, command))
+    assert "--cluster-cidr" in short and "--conntrack-min" not in short and "--ipvs-scheduler" not in short
     assert "--conntrack-min" in full and "--profiling" not in full
+
+
+@pytest.mark.parametrize("text", ["oomScoreAdj: '-999'", "bindAddressHardFail: 'true'"])
+def test_a_quoted_number_or_boolean_is_refused_for_its_quotes(config, text):
+    with pytest.raises(InputError, match="remove the quotes"):
+        parse(config(text))
 
 
 def test_the_manual_lists_every_flag_and_field():

@@ -13,6 +13,7 @@ from kpx.net import FAMILIES, family_of, parse_address
 from kpx.plan.findings import Finding
 from kpx.plan.service import skip_reason
 from kpx.sync.model import Model
+from kpx.text import some
 
 _ORDER = {"error": 0, "warning": 1, "info": 2}
 _NEVER_ASSIGNED = {4: parse_address("0.128.0.0"), 6: parse_address("100::")}
@@ -26,7 +27,12 @@ def check(scene: Scene, namespace: str | None, ignored: Collection[str]) -> Chec
 
     found = [f for f in all_findings(scene) if f.code not in ignored and (within(f.id) or within(f.service))]
     services = sum(map(within, scene.model.store.services))
-    return Check(context=scene.context, services=services, findings=list(map(Problem.of, found)))
+    context = scene.context
+    if namespace is not None and not services:  # a misspelt namespace would pass in silence
+        known = some(sorted({name.partition("/")[0] for name in scene.model.store.services}))
+        note = f"Namespace {namespace} has no Service." + (f" These have: {known}." if known else "")
+        context = replace(context, notes=[*context.notes, note])
+    return Check(context=context, services=services, findings=list(map(Problem.of, found)))
 
 
 def all_findings(scene: Scene) -> list[Finding]:

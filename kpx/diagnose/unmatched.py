@@ -1,12 +1,12 @@
 """What becomes of a packet that no frontend takes, and why none does."""
 
 from kpx.diagnose.clients import Client, node_addresses
+from kpx.diagnose.listing import unplanned
 from kpx.diagnose.report import Path, Verdict
 from kpx.diagnose.scene import Scene
 from kpx.frontend import Key
 from kpx.kube.objects import Service
 from kpx.net import ANY, PROTOCOL_NAMES, TCP, format_address, is_loopback, make_target
-from kpx.plan.service import skip_reason
 from kpx.text import some
 
 
@@ -45,7 +45,7 @@ def _has_port(service: Service, key: Key) -> bool:
 
 def _why(scene: Scene, key: Key, verdict: Verdict | None) -> tuple[str, str]:
     service, model = owner(scene, key), scene.model
-    if service and (reason := skip_reason(service, model.view)):
+    if service and (reason := unplanned(model, service)):
         return "not-served", f"kpx leaves Service {service.id} alone: {reason}"
     if service and any(i.address == key.address and i.proxied for i in service.ingress):
         return "ip-mode-proxy", "its ipMode is Proxy: packets must really reach the load balancer"
@@ -66,5 +66,9 @@ def _why(scene: Scene, key: Key, verdict: Verdict | None) -> tuple[str, str]:
     if verdict:
         return "unallocated", "the address is in a ServiceCIDR, and no Service has it"
     if key.is_node_port or key.address in node_addresses(scene):
+        for name, other in sorted(model.store.services.items()):
+            has_it = any((port.protocol, port.node_port) == key[1:] for port in other.ports)
+            if has_it and (reason := unplanned(model, other)):
+                return "not-served", f"kpx leaves Service {name} alone: {reason}"
         return "no-such-node-port", f"no Service has the NodePort {key.port}/{PROTOCOL_NAMES[key.protocol]}"
     return "no-service", "no Service has this address"

@@ -228,6 +228,12 @@ def test_a_namespace_or_an_ignored_code_narrows_the_verdict(kpx):
     assert kpx.run("check", "--ignore", "no-endpoints,no-endpoint-slice")[0] == 0
 
 
+def test_a_namespace_with_no_service_is_pointed_out(kpx):
+    kpx.write(service("broken", IP, namespace="shop"))
+    code, _, err = kpx.run("check", "-n", "shpo")
+    assert (code, err) == (0, "note: Namespace shpo has no Service. These have: shop.\n")
+
+
 def test_unreadable_input_exits_2_and_prints_no_report(kpx):
     kpx.path.write_text("kind: Service\nmetadata: [\n")
     code, out, err = kpx.run("check", "-o", "json")

@@ -201,3 +201,16 @@ def test_the_daemon_imports_neither_rich_nor_diagnose():
     ).stdout
     assert "kpx.daemon.loop" in modules.split()
     assert not {"rich", "kpx.diagnose"} & set(modules.split())
+
+
+def test_the_namespace_may_be_given_as_to_kubectl(kpx):
+    kpx.write(service("db", "10.96.0.1"), service("db", "10.96.0.2", namespace="shop"))
+    assert kpx.json("explain", "db", "-n", "shop")["routes"][0]["service"] == "shop/db"
+    assert kpx.run("explain", "default/db", "-n", "shop")[0] == 2
+
+
+@pytest.mark.parametrize("target", [":30080", "203.0.113.9:80"])
+def test_an_address_of_a_service_with_no_cluster_ip_is_traced_to_it(kpx, target):
+    ports = [{"port": 80, "nodePort": 30080}]
+    kpx.write(service("new", [], ports, type="NodePort", externalIPs=["203.0.113.9"]))
+    assert "kpx leaves Service default/new alone: it has no clusterIP yet" in kpx.run("explain", target)[1]

@@ -167,6 +167,10 @@ REFUSED = [
     (SERVICE.replace("name: db", "name: no"), "put the value in quotes"),
     (SERVICE.replace("kind: Service", "kind: Servce"), ":2: kind must be spelled Service"),
     (SERVICE.replace("kind: Service\n", ""), ":1: the object has no kind"),
+    ("Pulled: example.com/db:1\nDigest: sha256:00\n---\n" + SERVICE, "lines that helm prints"),
+    (SERVICE + "      protocol: tcp", "spec.ports[0].protocol: 'tcp' is not one of SCTP, TCP, UDP"),
+    (SERVICE + "  type: Nodeport", "is not one of ClusterIP, ExternalName, LoadBalancer, NodePort"),
+    (SERVICE + "  loadBalancerSourceRanges: [10.0.0.0/8]", "filters nothing without type LoadBalancer"),
     (SERVICE.replace("apiVersion: v1\n", ""), "apiVersion of a Service must be v1"),
     (SERVICE + SLICE, ":10: apiVersion is given twice in one document; is a --- missing?"),
     (SERVICE.replace("  name", "\tname", 1), "indent with spaces, not tabs"),
@@ -273,6 +277,7 @@ def test_only_a_thousand_addresses_of_a_subset_are_mirrored(read, caplog):
     [
         (SERVICE + "  selector: {app: db}\n", "", "has a selector"),
         (SERVICE.replace("db", "other"), "", "no Service has its name"),
+        (SERVICE.replace("name: db", "name: db\n  namespace: shop"), "", "there is shop/db"),
         (SERVICE, ", labels: {endpointslice.kubernetes.io/skip-mirror: 'true'}", "skip-mirror"),
         (SERVICE, ", annotations: {control-plane.alpha.kubernetes.io/leader: x}", "leader lock"),
     ],
@@ -383,3 +388,9 @@ def test_json_and_quoted_yaml_give_back_what_was_written(value):
     document = {"items": value}
     for text in (json.dumps(document), yaml.safe_dump(document, default_style='"')):
         assert [found.value for found in Source("f", text.encode()).documents()] == [document]
+
+
+def test_an_unrendered_kustomization_is_named_as_such(tmp_path):
+    (tmp_path / "kustomization.yaml").write_text("resources: [db.yaml]")
+    with pytest.raises(InputError, match="render it first"):
+        read_manifests([str(tmp_path)], "n1")

@@ -76,6 +76,14 @@ def _meant(kind: str) -> str | None:
     return ours[close[0]] if close else None
 
 
+def _why_no_kind(source: Source, value: dict[str, Any]) -> str:
+    if "Pulled" in value and "Digest" in value:
+        return "remove the Pulled and Digest lines that helm prints for an OCI chart"
+    if os.path.basename(source.name).startswith(("kustomization.", "Chart.", "values.")):
+        return "render it first, and pipe `kustomize build` or `helm template` to -f -"
+    return "is the file a manifest, and is it whole?"
+
+
 def _unpack(
     source: Source, value: Any, line: int, implied: tuple[str, Any] = ("", None)
 ) -> Iterator[Manifest]:
@@ -90,7 +98,7 @@ def _unpack(
         raise source.error(line, f"expected a Kubernetes object, found {repr(value)[:40]}{source.hint(line)}")
     kind, version = value.get("kind") or implied[0], value.get("apiVersion") or implied[1]
     if not kind or not isinstance(kind, str):
-        raise source.error(line, "the object has no kind; is the file a manifest, and is it whole?")
+        raise source.error(line, f"the object has no kind; {_why_no_kind(source, value)}")
     if kind.endswith("List") and ("items" in value or kind.removesuffix("List") in API_VERSIONS):
         metadata = value.get("metadata")
         if isinstance(metadata, dict) and metadata.get("continue"):

@@ -84,6 +84,7 @@ class _Gathered:
         self._objects: dict[tuple[type, str], Decoded] = {}
         self._already_mirrored: set[str | None] = set()
         self._labelled_headless: dict[str, bool] = {}
+        self._namesakes: dict[str, list[str]] = {}  # Services' ids, by name
         self._unknown: set[tuple[str, str]] = set()
 
     def add(self, manifest: Manifest) -> None:
@@ -108,6 +109,8 @@ class _Gathered:
             addresses = list(dict.fromkeys(text for _, text in unroutable))
             bad = BadEndpoints(manifest.kind, found.id, found.origin, service, addresses)
             self.bad_endpoints[manifest.kind, found.id] = bad
+        if isinstance(found, Service) and not earlier:
+            self._namesakes.setdefault(found.id.partition("/")[2], []).append(found.id)
         if isinstance(found, Slice):
             labels = manifest.body["metadata"].get("labels") or {}
             self._labelled_headless[found.id] = HEADLESS_LABEL in labels
@@ -152,7 +155,8 @@ class _Gathered:
     def _why_not_mirrored(self, source: Mirror) -> str | None:
         service = self._objects.get((Service, source.id))
         if not isinstance(service, Service):
-            return "no Service has its name"
+            others = some(self._namesakes.get(source.id.partition("/")[2], ()))
+            return "no Service has its name" + (f" in its namespace; there is {others}" if others else "")
         if service.has_selector:
             return "its Service has a selector; add the Service's EndpointSlices to the input"
         return "it is labelled skip-mirror, or is a leader lock" if source.opted_out else None

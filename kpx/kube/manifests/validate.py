@@ -4,6 +4,9 @@ import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
+from msgspec import Struct, inspect
+
+from kpx.kube import wire
 from kpx.kube.objects import SERVICE_NAME_LABEL, Service, Slice
 from kpx.net import Cidr, family_of, is_link_local, is_loopback, parse_address
 
@@ -33,7 +36,20 @@ class Refused(Exception):
             reason += "; put the value in quotes"
         elif reason == "Expected int, got str":
             reason += "; write a number, without quotes"
+        elif reason.startswith("Invalid enum value") and path and (names := _choices(path[-1])):
+            reason = f"{reason.removeprefix('Invalid enum value ')} is not one of {', '.join(names)}"
         return cls(path, reason)
+
+
+def _choices(name: str | int) -> list[str]:
+    """The values that an enumerated field takes. msgspec's message leaves them out."""
+    structs = [each for each in vars(wire).values() if isinstance(each, type) and issubclass(each, Struct)]
+    for struct in inspect.multi_type_info(structs):
+        for field in struct.fields if isinstance(struct, inspect.StructType) else ():
+            for type_ in getattr(field.type, "types", [field.type]):
+                if field.encode_name == name and isinstance(type_, inspect.LiteralType):
+                    return [str(value) for value in type_.values if value]
+    return []
 
 
 def check_metadata(kind: str, body: Body) -> None:
@@ -110,6 +126,8 @@ def check_service(service: Service, body: Body) -> None:
     for index, port in enumerate(ports):
         if port.node_port and service.type == "ClusterIP":
             raise Refused((*at, index, "nodePort"), "needs type NodePort or LoadBalancer")
+    if spec.get("loadBalancerSourceRanges") and service.type != "LoadBalancer":
+        raise Refused(("spec", "loadBalancerSourceRanges"), "filters nothing without type LoadBalancer")
     if service.health_port and not (service.type == "LoadBalancer" and service.external_local):
         raise Refused(
             ("spec", "healthCheckNodePort"), "needs type LoadBalancer and externalTrafficPolicy Local"

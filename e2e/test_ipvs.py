@@ -183,3 +183,23 @@ def test_changing_mode_fails_no_connection_and_removes_the_leftovers_once_draine
     assert saved(net) == ""
     assert "kube-ipvs0" not in net.node.run("ip", "link").stdout
     assert "proto 107" not in net.node.run("ip", "rule").stdout
+
+
+@ipvs_only
+def test_what_routing_refuses_is_served_by_nftables_and_stops_no_other_service(net, cluster, proxy):
+    """No rule can name port 65535, and no IPv6 route can use a loopback link that has IPv6 off."""
+    ports = [{"name": "last", "port": 65535}, {"name": "web", "port": 80}]
+    targets = [{**port, "port": 8080} for port in ports]
+    net.node.sysctl("net.ipv6.conf.lo.disable_ipv6", "1")
+    try:
+        cluster.apply(*(endpoint_slice("odd", [address], targets) for address in both(FAR1)))
+        cluster.apply(service("odd", both("10.96.8.7"), ports, externalIPs=both("198.51.100.77")))
+        for address, far in zip(both("198.51.100.77"), both(FAR1), strict=True):
+            for port in (65535, 80):
+                served_by(net, join(address, port), join(far, 8080))
+        assert "IPVS refused Service default/odd" in proxy.logs()
+        cluster.apply(service("next", "10.96.8.8"), endpoint_slice("next", [POD1]))
+        served_by(net, "10.96.8.8:80", f"{POD1}:8080")
+        assert net.node.get("127.0.0.1:10256", "/readyz").status == 200
+    finally:
+        net.node.sysctl("net.ipv6.conf.lo.disable_ipv6", "0")

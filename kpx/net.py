@@ -78,7 +78,9 @@ class Cidr(NamedTuple):
         except ValueError:
             address = b""
         if address and digits.isascii() and digits.isdigit() and len(digits) < 8:
-            length = int(digits) - (96 if ":" in host and len(address) == 4 else 0)
+            length = int(digits)
+            if ":" in host and len(address) == 4:  # ::ffff:a.b.c.d is IPv4 only if the prefix covers ::ffff
+                address, length = (address, length - 96) if length >= 96 else (_MAPPED + address, length)
             if 0 <= length <= len(address) * 8:
                 return cls.of(address, length)
         raise ValueError(f"{text[:64]!r} is not a CIDR such as 10.0.0.0/8")

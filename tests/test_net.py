@@ -28,6 +28,11 @@ def test_anything_else_is_no_address(text):
         parse_address(text)
 
 
+def test_a_mapped_range_is_ipv4_only_if_its_prefix_covers_the_mapping():
+    assert str(Cidr.parse("::ffff:1.2.3.4/120")) == "1.2.3.0/24"
+    assert str(Cidr.parse("::ffff:1.2.3.4/24")) == "::/24"
+
+
 @pytest.mark.parametrize("text", ["10.0.0.0", "10.0.0.0/33", "10.0.0.0/-1", "::/129", "10.0.0.0/8/8", "/8"])
 def test_a_bad_cidr_is_refused(text):
     with pytest.raises(ValueError, match="not a CIDR"):

@@ -5,6 +5,7 @@ Each fault is on while a file of its name is in the directory, so a test can swi
 
 import os
 import signal
+import subprocess
 import sys
 import threading
 from collections.abc import Callable
@@ -70,6 +71,22 @@ def crashing_library() -> None:
     library.run = faulty_run
 
 
+def meddling() -> None:
+    """Run an nft command once, at the end of a full load's writes, when kpx is not listening."""
+    from kpx.dataplane.nftables import writer
+
+    write = writer.write
+
+    def meddled(kernel: Any, applied: Any, *rest: Any) -> Any:
+        refused = write(kernel, applied, *rest)
+        if command := setting("meddle"):
+            (SWITCHES / "meddle").unlink()
+            subprocess.run(["nft", command.replace(".N", f".{applied.describer.generation}")], check=True)
+        return refused
+
+    writer.write = meddled  # type: ignore[assignment]
+
+
 def dying(owner: Any, method: str, fault: str) -> None:
     original: Callable[..., object] = getattr(owner, method)
 
@@ -112,6 +129,7 @@ def main() -> None:
     undecodable_service()
     faulty_netlink()
     crashing_library()
+    meddling()
     dying_workers()
 
     from kpx.cli.main import main as kpx

@@ -1,5 +1,6 @@
 """The API server is away, overloaded, forgetful or cut off."""
 
+import shlex
 import signal
 import threading
 import time
@@ -27,6 +28,8 @@ from e2e.lab import objects
 from e2e.lab.addresses import API_SERVER
 from e2e.lab.controlplane import PORT
 from e2e.lab.probe import TIMEOUT, probe
+from e2e.lab.process import Process
+from e2e.lab.proxy import Proxy
 from e2e.lab.wait import SLOWDOWN, until
 
 pytestmark = [pytest.mark.usefixtures("scene"), pytest.mark.slow_in_vm]
@@ -182,3 +185,24 @@ def test_a_service_that_claims_the_api_servers_address_does_not_cut_kpx_off(net,
         proxy.restart(signal.SIGKILL)  # so it needs a new connection, through the rules that it left
         cluster.apply(*service("thief", "10.96.1.9", C))
         reaches(net, "10.96.1.9", C)
+
+
+@pytest.mark.proxies("nftables")
+def test_a_service_that_claims_the_name_server_does_not_cut_a_restarted_kpx_off(net, cluster, node, tmp_path):
+    """The name is in a hosts file, and losing it stands for a resolver that the old rules capture."""
+    hosts, name = tmp_path / "hosts", "kubernetes.default"  # which the server's certificate has
+    kubeconfig = cluster.write_kubeconfig(tmp_path / "kubeconfig", server=f"https://{name}:{PORT}")
+    arguments = Proxy(node, kubeconfig).arguments()
+    script = f"mount --bind {hosts} /etc/hosts && exec kpx run {shlex.join(arguments)}"
+    for entry, endpoint in ((f"{API_SERVER} {name}", B), ("", C)):
+        hosts.write_text(f"{entry}\n")
+        cluster.apply(*service("web", WEB, endpoint))
+        process = Process(
+            node, ["sh", "-c", script], tmp_path / "log", {"RES_OPTIONS": "timeout:1 attempts:1"}
+        )
+        try:
+            reaches(net, WEB, endpoint)
+        finally:
+            process.stop()
+            print(process.logs())
+    node.run("kpx", "cleanup")

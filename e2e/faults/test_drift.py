@@ -74,6 +74,20 @@ def test_a_hand_edit_is_undone_and_harms_no_other_service(net, proxy, edit):
     assert not differences(proxy)
 
 
+@pytest.mark.parametrize(
+    "edit",
+    ["flush table ip kpx", f"delete element ip kpx addr-frontends.N {{ {WEB} . tcp . 80 }}"],
+    ids=["rules", "element"],
+)
+@pytest.mark.proxies("nftables")
+def test_an_edit_in_the_middle_of_a_full_load_is_undone(net, faulty, edit):
+    faulty.switch("meddle", edit)
+    faulty.start()
+    reaches(net, WEB, A)
+    assert not differences(faulty)
+    assert re.search("while it was being loaded|the audit found", faulty.logs())
+
+
 @pytest.mark.slow_in_vm
 def test_another_programs_table_is_left_alone_and_causes_no_reload(net, cluster, proxy):
     before = metric(net.node, REPAIRS)

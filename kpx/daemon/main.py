@@ -37,6 +37,7 @@ def run(settings: Settings) -> None:
     client = connect(settings.kubeconfig, settings.master)
     with node_lock():
         dataplane = backends.for_writing(settings, "cluster")
+        client.route.remember(backends.last_api_servers())
         log.info("kpx %s on node %s, in %s mode", __version__, settings.node_name, settings.mode)
         if settings.scheduler == UNSUPPORTED[settings.mode]:
             log.warning(

@@ -1,7 +1,6 @@
 """The node's own addresses."""
 
 import socket
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from kpx.dataplane import netlink, sysctl
@@ -13,6 +12,7 @@ IPVS_LINK = "kube-ipvs0"  # Calico detects IPVS mode, and skips the link's addre
 # <linux/rtnetlink.h>
 NEWADDR, DELADDR, _GETADDR, GETROUTE = 20, 21, 22, 26
 ADDRESS_GROUPS = (5, 9)
+_DUMPS = 20
 _ELSEWHERE = ("192.0.2.1", "2001:db8::1")  # only looked up, to find the default route
 
 
@@ -27,9 +27,13 @@ def parse(body: bytes) -> LinkAddress:
     return LinkAddress(netlink.read_native(body[4:8]), found.get(2) or found.get(1, b""))
 
 
-def link_addresses(route: netlink.Socket) -> Iterator[LinkAddress]:
-    bodies = route.ask(_GETADDR, bytes(8), netlink.DUMP)
-    return (parse(body) for body in bodies if body[0] in (socket.AF_INET, socket.AF_INET6))
+def link_addresses(route: netlink.Socket) -> list[LinkAddress]:
+    """A node address that was skipped would lose its NodePorts, so an interrupted dump is repeated."""
+    for _ in range(_DUMPS):
+        bodies = list(route.ask(_GETADDR, bytes(8), netlink.DUMP))
+        if not route.interrupted:
+            break
+    return [parse(body) for body in bodies if body[0] in (socket.AF_INET, socket.AF_INET6)]
 
 
 def ipvs_link() -> int | None:
@@ -46,7 +50,7 @@ def _matters(found: LinkAddress, ours: int | None) -> bool:
 
 def host_addresses() -> frozenset[bytes]:
     with netlink.Socket(netlink.ROUTE, "list the node's addresses") as route:
-        every = list(link_addresses(route))
+        every = link_addresses(route)
     ours = ipvs_link()
     return frozenset(found.address for found in every if _matters(found, ours))
 

@@ -7,7 +7,8 @@ from kpx.dataplane.addresses import ipvs_link
 from kpx.dataplane.interface import Dataplane, Source
 from kpx.dataplane.nftables.backend import Nftables
 from kpx.dataplane.nftables.kernel import Kernel
-from kpx.dataplane.nftables.layout import IP, LEDGER_TABLE, TABLE
+from kpx.dataplane.nftables.layout import IP, LEDGER_TABLE, TABLE, versioned
+from kpx.dataplane.nftables.marker import read_marker
 from kpx.dataplane.nftables.messages import Table
 from kpx.net import FAMILIES
 
@@ -33,6 +34,16 @@ def for_writing(settings: Settings, source: Source) -> Dataplane:
     with closing(dataplane):
         dataplane.check()
     return dataplane
+
+
+def last_api_servers() -> list[bytes]:
+    """The targets at which the kpx that wrote the node's rules reached the API server."""
+    found = []
+    with Kernel() as kernel:
+        for table in (Table(family, TABLE) for family in FAMILIES):
+            if marker := read_marker(kernel, table):
+                found += [e.key[:-2] for e in kernel.elements(table, versioned("api-servers", marker.number))]
+    return found
 
 
 def _present(name: str) -> list[Table]:

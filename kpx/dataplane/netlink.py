@@ -20,7 +20,7 @@ from kpx.net import Family
 ROUTE, NETFILTER, GENERIC = 0, 12, 16
 REQUEST, ACK, EXCL, DUMP, CREATE, APPEND = 0x1, 0x4, 0x200, 0x300, 0x400, 0x800
 NESTED = 0x8000
-_ERROR, _DONE = 2, 3
+_ERROR, _DONE, _DUMP_INTERRUPTED = 2, 3, 0x10
 TYPE_FIELD, SENDER_FIELD = (4, 2), (12, 4)  # offset and size in a message's header
 _SOL_NETLINK, _ADD_MEMBERSHIP, _DROP_MEMBERSHIP, _CAP_ACK = 270, 1, 2, 10
 _SO_ATTACH_FILTER, _SO_SNDBUFFORCE, _SO_RCVBUFFORCE = 26, 32, 33
@@ -37,7 +37,7 @@ _READ_SIZE = 1 << 16
 
 class NetlinkError(KpxError):
     def __init__(self, code: int, doing: str) -> None:
-        self.errno = code
+        self.errno, self.doing = code, doing
         self.reason = os.strerror(code)
         if code in (errno.EPERM, errno.EACCES):
             remedy = ". Run kpx as root, or in a container with CAP_NET_ADMIN"
@@ -115,6 +115,7 @@ class Socket:
 
     def __init__(self, protocol: int, doing: str, receive_buffer: int = 4 << 20) -> None:
         self.doing = doing
+        self.interrupted = False  # the list changed during the last dump, which may have skipped an entry
         try:
             self.raw = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
         except OSError as error:
@@ -205,10 +206,13 @@ class Socket:
 
     def ask(self, kind: int, body: bytes, flags: int = ACK) -> Iterator[bytes]:
         """The body of each answer. With DUMP there are many, and they must be read to the end."""
+        self.interrupted = False
         try:
             self.raw.send(message(kind, flags, body))
             while True:
-                for answer, _, payload in each_message(self.raw.recv(_READ_SIZE)):
+                data = self.raw.recv(_READ_SIZE)
+                self.interrupted |= bool(read_native(data[6:8]) & _DUMP_INTERRUPTED)
+                for answer, _, payload in each_message(data):
                     if answer not in (_ERROR, _DONE):
                         yield payload
                     elif code := _code(payload):

@@ -4,13 +4,14 @@ import http.client
 import os
 import socket
 import threading
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from kpx.errors import InputError
 from kpx.kube.credentials import basic_auth
-from kpx.net import Cidr, format_address, is_loopback, make_target, parse_address
+from kpx.net import Cidr, format_address, is_loopback, make_target, parse_address, split_target
 
 CONNECT_TIMEOUT = 5
 DNS_PATIENCE = 1  # how long a connection waits for fresh addresses when it has old ones
@@ -99,6 +100,11 @@ class Route:
         if not self._asked:
             self._refresh()
         return tuple(make_target(address, self._hop.port) for address in sorted(self._addresses))
+
+    def remember(self, targets: Iterable[bytes]) -> None:
+        """Where an earlier run connected. It serves until the name resolves, which old rules may prevent."""
+        known = tuple(address for address, port in map(split_target, targets) if port == self._hop.port)
+        self._addresses = self._addresses or known
 
     def dial(self) -> socket.socket:
         if not self._hop.address:

@@ -14,9 +14,7 @@ def precedence(frontend: Frontend, service: Service) -> tuple[Kind, bool, str, s
 
 
 def lost_claim(loser: Frontend, service: Service, winner: Frontend) -> Finding:
-    cause = (
-        f"Its {loser.kind.name} {loser.key} goes to Service {winner.service}, whose {winner.kind.name} it is."
-    )
+    cause = f"Its {loser.kind.name} {loser.key} is taken by the {winner.kind.name} of {winner.service}."
     return about(service, "address-contested", "error", cause, "Give one of them another address or port.")
 
 

@@ -101,12 +101,13 @@ class Ipvs:
 
         late = [key for key, owner in owners.items() if key not in early and owner.key not in outcome.refused]
         failed |= estate.grow(late, policy)
-        refused = {owners[key].key: f"cannot program IPVS: {reason}" for key, reason in failed.items()}
-        # What IPVS refused stays with nftables, so that the Service works while it is tried again.
+        # What IPVS refused stays with nftables until it next changes. It works, so health is not failed.
+        for service, reason in {owners[key].service: reason for key, reason in failed.items()}.items():
+            log.warning("IPVS refused Service %s (%s), so nftables serves it", service, reason)
         second = {key: policy.for_nftables(self._frontends[key]) for key in standing_in}
-        second |= {key: self._frontends[key] for key in refused}
+        second |= {owners[key].key: owners[key] for key in failed}
         if second:
-            outcome.refused |= self._nftables.apply(self._rules, second).refused | refused
+            outcome.refused |= self._nftables.apply(self._rules, second).refused
         estate.shrink(servers, policy)
         return outcome
 

@@ -157,18 +157,22 @@ class Delivery:
         if reach:
             self.reach[key] = reach
 
-    def add_missing(self) -> None:
+    def add_missing(self) -> dict[Part, NetlinkError]:
+        """Returns those that the kernel refused."""
         missing = [part for part in self._unsettled if self._users[part] and part not in self.present]
         # The rules that skip come first, and go last.
         missing.sort(key=lambda part: isinstance(part, Rule) and part.priority == _PORTS)
-        self._send(missing, (NEWADDR, _NEWROUTE, _NEWRULE), netlink.CREATE | netlink.EXCL, (errno.EEXIST,))
-        self.present.update(missing)
+        flags = netlink.CREATE | netlink.EXCL
+        refused = self._send(missing, (NEWADDR, _NEWROUTE, _NEWRULE), flags, (errno.EEXIST,))
+        self.present.update(part for part in missing if part not in refused)
+        return refused
 
     def remove_unused(self) -> list[Part]:
         unused = [part for part in self._unsettled if not self._users[part] and part in self.present]
         unused.sort(key=lambda part: not (isinstance(part, Rule) and part.priority == _PORTS))
         gone = (errno.ENOENT, errno.ESRCH, errno.EADDRNOTAVAIL, errno.ENODEV)
-        self._send(unused, (DELADDR, _DELROUTE, _DELRULE), 0, gone)
+        for error in self._send(unused, (DELADDR, _DELROUTE, _DELRULE), 0, gone).values():
+            raise error
         self.present.difference_update(unused)
         for part in self._unsettled:
             if not self._users[part]:
@@ -178,15 +182,16 @@ class Delivery:
 
     def _send(
         self, batch: list[Part], kinds: tuple[int, int, int], flags: int, harmless: tuple[int, ...]
-    ) -> None:
+    ) -> dict[Part, NetlinkError]:
         if not batch:
-            return
+            return {}
         link, kind = addresses.ipvs_link() or 0, dict(zip((Bound, Route, Rule), kinds, strict=True))
-        for position, code in self._route.write_each(
-            (kind[type(p)], flags, _body(p, link)) for p in batch
-        ).items():
-            if code not in harmless:
-                raise NetlinkError(code, f"{'add' if flags else 'remove'} {batch[position]}")
+        failures = self._route.write_each((kind[type(p)], flags, _body(p, link)) for p in batch)
+        return {
+            batch[position]: NetlinkError(code, f"{'add' if flags else 'remove'} {batch[position]}")
+            for position, code in failures.items()
+            if code not in harmless
+        }
 
     def lost(self) -> str | None:
         """Something that we need and that another program removed, if there is one."""

@@ -70,6 +70,7 @@ class Estate:
             self.delivery.assign(key, next((r for r in reaches if parts(key, r)[0] in found), "own"))
 
     def grow(self, keys: list[Key], policy: Policy) -> dict[Key, str]:
+        """Returns the servers that cannot take traffic, with the reason."""
         owners = {key: owner for key in keys if (owner := policy.owner(key, self._frontends))}
         reaches = {key: reach_of(owner) for key, owner in owners.items()}
         self.ledger.record([*keys, *(key.address for key, reach in reaches.items() if reach == "bound")])
@@ -77,7 +78,11 @@ class Estate:
         for key, reach in reaches.items():
             if key not in refused:
                 self.delivery.assign(key, reach)
-        self.delivery.add_missing()
+        if lacking := self.delivery.add_missing():
+            for key, reach in reaches.items():
+                if error := next((lacking[part] for part in parts(key, reach) if part in lacking), None):
+                    refused.setdefault(key, f"cannot {error.doing}: {error.reason}")
+                    self.delivery.assign(key, None)
         return refused
 
     def shrink(self, keys: Iterable[Key], policy: Policy) -> None:

@@ -74,6 +74,7 @@ class Ledger:
 
     def listen(self) -> None:
         self._monitor.listen()
+        self._monitor.overflowed = True  # nothing was heard during the load
 
     def drift(self) -> str | None:
         if culprit := self._monitor.poll():

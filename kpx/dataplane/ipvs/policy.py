@@ -18,6 +18,7 @@ Reach = Literal["bound", "steered", "own"]
 _SCHEDULERS = {Scheduler.ROUND_ROBIN: "rr", Scheduler.SOURCE_HASH: "sh", Scheduler.LEAST_CONNECTIONS: "lc"}
 _WEIGHTED = {"rr": "wrr", "lc": "wlc"}
 _SH_BUCKETS = 256  # the kernel's default table
+_UNROUTABLE_PORT = 65535  # the kernel refuses it in a routing rule
 
 
 class Policy:
@@ -44,6 +45,8 @@ class Policy:
         if frontend.kind == Kind.ClusterIP:
             # A node-local DNS cache holds the address. IPVS would take even its untracked packets.
             return frontend.key.address in self._rules.host_addresses
+        if frontend.key.port == _UNROUTABLE_PORT and frontend.kind != Kind.NodePort:
+            return True
         # Were the address steered here, the kernel would discard the endpoint's replies as forged.
         itself = make_target(frontend.key.address, frontend.key.port)
         return any(itself in pool.targets for pool in (frontend.pool, frontend.inside_pool) if pool)

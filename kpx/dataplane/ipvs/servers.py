@@ -4,6 +4,7 @@ IPVS has no transactions. So a change first grows, adding and raising only, and 
 at no moment, nor after a crash, does a server that should have endpoints lack one.
 """
 
+import errno
 import os
 from collections.abc import Callable, Iterable, Iterator
 
@@ -30,7 +31,12 @@ class Servers:
     def grow(self, keys: Iterable[Key]) -> dict[Key, str]:
         """Returns the servers that the kernel refused, with its reason."""
         failed = self._run(keys, self._growth)
-        return {key: os.strerror(code) for key, code in self._run(failed, self._growth).items()}
+        return {key: self._reason(key, code) for key, code in self._run(failed, self._growth).items()}
+
+    def _reason(self, key: Key, code: int) -> str:
+        if code == errno.ENOENT:
+            return f"this kernel lacks the module ip_vs_{self.wanted[key].options.scheduler}"
+        return os.strerror(code)
 
     def shrink(self, keys: Iterable[Key], evicted: set[Key]) -> None:
         """TCP drains at weight 0, unless evicted. Other protocols have no end of a connection to wait for."""

@@ -41,6 +41,7 @@ class Nftables:
         self._stale = True
         self._audit: threading.Thread | None = None
         self._audit_due = 0.0
+        self._audit_failed = False  # since the last load
         self._audit_result: tuple[int, str] | None = None
         self._written: set[Key] = set()  # since the running audit began
         self._totals: Totals[tuple[int, Key]] = Totals()
@@ -98,6 +99,11 @@ class Nftables:
         refused = writer.write(kernel, applied, frontends, staging.is_intact)
 
         self._monitor.listen()
+        if staging.others_committed():  # unheard, and perhaps to our tables
+            staging.check_rules()
+            # A dump can skip elements while updates go on, so audits must not be able to chain reloads.
+            self._monitor.overflowed, self._audit_due = not self._audit_failed, 0
+        self._audit_failed = False
         digests = {family: rules_digest(skeleton) for family, skeleton in skeletons.items()}
         mode = "ipvs" if self._under_ipvs else "nftables"
         markers = {
@@ -148,6 +154,7 @@ class Nftables:
             result, self._audit, self._audit_result = self._audit_result, None, None
             self._written = set()
             if result and result[0] == self._loads:
+                self._audit_failed = True
                 return result[1]
         if self._monitor.overflowed and not self._audit and time.monotonic() >= self._audit_due:
             self._monitor.overflowed = False

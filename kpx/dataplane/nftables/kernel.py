@@ -34,11 +34,18 @@ class Kernel(netlink.Socket):
             super().__init__(netlink.NETFILTER, "use nftables")
         except NetlinkError as error:
             raise _explained(error) from None
+        self._commits = 0
 
     def commit(self, batch: Sequence[bytes]) -> None:
         """All of it takes effect, or none."""
         if batch and (failures := self.write(b"".join((_BEGIN, *batch, _END)))):
             raise NetlinkError(failures[0][1], "program nftables")
+        self._commits += bool(batch)
+
+    def foreign_commits(self) -> int:
+        """A number that changes when anyone else commits to any table in this namespace."""
+        (found,) = self._get(messages.GETGEN, bytes(4), netlink.ACK)
+        return int.from_bytes(found[1]) - self._commits
 
     def _get(self, kind: int, body: bytes, flags: int = DUMP) -> Iterator[dict[int, bytes]]:
         return (attrs(answer, 4) for answer in self.find(SUBSYSTEM << 8 | kind, body, flags))

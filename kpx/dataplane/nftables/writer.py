@@ -3,7 +3,7 @@
 import errno
 import re
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import count
 
@@ -25,6 +25,7 @@ from kpx.dataplane.nftables.layout import (
 from kpx.dataplane.nftables.marker import Marker, read_marker
 from kpx.dataplane.nftables.messages import Table
 from kpx.dataplane.nftables.skeleton import Skeleton
+from kpx.errors import KpxError
 from kpx.frontend import Frontend, Key
 from kpx.net import FAMILIES, Family
 
@@ -97,16 +98,19 @@ class Staging:
         self.generation = next(number for number in count(1) if number not in live)
         try:
             self._discard_unfinished()
+            before = kernel.foreign_commits()
             library.run(self._commands())
         except (library.RulesRefused, NetlinkError):
             if not self._old:
                 raise
             # Something in the old tables may be in the way. Replacing them in the same
             # transaction keeps them, should the cause lie elsewhere.
+            before = kernel.foreign_commits()
             library.run(
                 "".join(f"delete table {IP[t.family]} {TABLE}\n" for t in self._old) + self._commands()
             )
             self._old = {}
+        self._foreign_commits = before + 1  # libnftables' own
 
     def _live_generations(self, table: Table) -> Iterator[int]:
         """The marker may have been edited away, so the base chains are asked too."""
@@ -131,6 +135,17 @@ class Staging:
     def is_intact(self) -> bool:
         probe = versioned("addr-frontends", self.generation)
         return all(self._kernel.has_set(table, probe) for table in self._tables)
+
+    def others_committed(self) -> bool:
+        return self._kernel.foreign_commits() != self._foreign_commits
+
+    def check_rules(self) -> None:
+        """The seal takes whatever rules it finds as right, so damage to them has to be caught before."""
+        for table in self._tables:
+            found = Counter(rule.chain for rule in self._kernel.rules(table))
+            for name, rules in self._skeletons[table.family].chains.items():
+                if found[versioned(name, self.generation)] != len(rules):
+                    raise KpxError(f"another program changed table {TABLE} while it was being loaded")
 
     def go_live(self, markers: Mapping[Family, Marker], applied: Applied) -> None:
         """The base chains stay registered throughout, so established connections never stall."""

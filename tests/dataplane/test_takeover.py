@@ -1,0 +1,32 @@
+import json
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kpx.dataplane.takeover.chains import BUILT_IN, Contents, Rule, is_kube_proxys, plan_removal
+from kpx.dataplane.takeover.legacy import parse
+
+THEIRS = ["KUBE-SERVICES", "KUBE-MARK-MASQ", "KUBE-POSTROUTING", "KUBE-FORWARD", "KUBE-SVC-ABCDEFGHIJKLMNOP"]
+OTHERS = ["KUBE-FIREWALL", "KUBE-KUBELET-CANARY", "KUBE-SVC-mine", "cali-FORWARD"]
+CHAINS = [*sorted(BUILT_IN), *THEIRS, *OTHERS]
+RULES = st.builds(Rule, st.sampled_from(CHAINS), st.sampled_from([*THEIRS, *OTHERS, "DROP", ""]))
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.sampled_from(["nat", "filter", "mangle"]), st.lists(RULES, max_size=12))
+def test_a_removal_touches_only_kube_proxys_chains_and_leaves_no_foreign_jump_dangling(table, rules):
+    policies = {chain: "ACCEPT" if chain in BUILT_IN else "-" for chain in CHAINS}
+    removal = plan_removal(Contents(table, policies, rules))
+    assert all(is_kube_proxys(table, chain) for chain in removal.flush)
+    assert not set(OTHERS) & {*removal.flush, *removal.delete}
+    assert all(rule.chain in BUILT_IN and rule.target in THEIRS for rule in removal.jumps)
+    left = [r for r in rules if r not in removal.jumps and not is_kube_proxys(table, r.chain)]
+    assert not [rule for rule in left if rule.target in removal.delete]
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from([" -j KUBE-SERVICES", '"', "\\", "\n", "-A INPUT", " "])).map("".join))
+def test_a_comment_is_never_read_as_a_jump(comment):
+    quoted = json.dumps(comment).replace("\\n", "\n") if "\\" not in comment else json.dumps(comment)
+    saved = f"*filter\n:INPUT ACCEPT [0:0]\n-A INPUT -m comment --comment {quoted} -j ACCEPT\nCOMMIT\n"
+    assert [rule[:2] for rule in parse("filter", saved).rules] == [("INPUT", "ACCEPT")]

@@ -52,7 +52,6 @@ lint:
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
-	.venv/bin/mypy e2e/faults/soak.py e2e/faults/launcher.py e2e/faults/crowd.py e2e/lab e2e/runner e2e/demo.py
 	.venv/bin/lint-imports
 
 # As in: make soak SOAK='--seconds 3600 --seed 7'

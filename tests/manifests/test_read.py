@@ -1,12 +1,9 @@
-import copy
 import io
 import json
 import re
 
 import pytest
 import yaml
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from kpx.config.load import default_node_name
@@ -14,55 +11,7 @@ from kpx.documents.source import Source
 from kpx.errors import InputError
 from kpx.kube.manifests import files, read_manifests
 from kpx.net import format_address
-
-fuzz = settings(derandomize=True, deadline=None, database=None, max_examples=300)
-
-SERVICE = """\
-apiVersion: v1
-kind: Service
-metadata:
-  name: db
-spec:
-  clusterIP: 10.96.0.20
-  ports:
-    - name: sql
-      port: 3306
-"""
-SLICE = """\
-apiVersion: discovery.k8s.io/v1
-kind: EndpointSlice
-metadata:
-  name: db-1
-  labels: {kubernetes.io/service-name: db}
-addressType: IPv4
-ports: [{name: sql, port: 3307}]
-endpoints:
-  - addresses: [172.20.0.5]
-"""
-ENDPOINTS = """\
-apiVersion: v1
-kind: Endpoints
-metadata: {name: db}
-subsets:
-  - addresses: [{ip: 172.20.0.7, nodeName: n1}, {ip: "fd00::7"}]
-    notReadyAddresses: [{ip: 172.20.0.8}]
-    ports: [{name: sql, port: 3308}]
-"""
-BOTH = SERVICE + "---\n" + SLICE
-OBJECTS = list(yaml.safe_load_all(BOTH))
-LIST = {"apiVersion": "v1", "items": OBJECTS, "kind": "List"}
-
-
-@pytest.fixture(scope="module")
-def read(tmp_path_factory):
-    def write_and_read(*documents, node="n1", **options):
-        path = tmp_path_factory.getbasetemp() / "in.yaml"
-        path.write_bytes(
-            documents[0] if isinstance(documents[0], bytes) else "---\n".join(documents).encode()
-        )
-        return read_manifests([str(path)], node, **options)
-
-    return write_and_read
+from tests.manifests.samples import BOTH, ENDPOINTS, LIST, OBJECTS, SERVICE, SLICE
 
 
 def contents(snapshot):
@@ -307,87 +256,6 @@ def test_our_node_is_the_named_one_or_the_only_one(read, caplog, names, asked, o
     node = read(*nodes, node=asked, need_service=False).node
     assert (node and node.id) == ours
     assert ("--hostname-override" in caplog.text) == (ours is None)
-
-
-def reads_or_says_where(read, data):
-    try:
-        return not read(data, need_service=False).unusable
-    except InputError as error:
-        return str(error).isprintable() and re.search(r"in\.yaml:\d+", str(error))
-
-
-debris = st.binary(max_size=3) | st.sampled_from(
-    [
-        b"&a ",
-        b"*a",
-        b"<<: ",
-        b"!!int ",
-        b"!%ff ",
-        b"? ",
-        b"\\ud800",
-        b'"',
-        b"[",
-        b"{",
-        b"\n",
-        b"- ",
-        b"%YAML 9.9\n",
-    ]
-)
-
-
-@fuzz
-@given(
-    st.sampled_from([BOTH + "---\n" + ENDPOINTS, FORMS["json list"]]),
-    st.lists(st.tuples(st.integers(0, 700), st.integers(0, 6), debris), min_size=1, max_size=3),
-)
-def test_damaged_bytes_are_read_or_refused_with_a_position(read, text, edits):
-    data = bytearray(text.encode())
-    for at, length, new in edits:
-        data[at : at + length] = new
-    assert reads_or_says_where(read, bytes(data))
-
-
-def slots(value):
-    keys = list(value) if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
-    for key in keys:
-        yield value, key
-        yield from slots(value[key])
-
-
-BALANCER = {
-    **OBJECTS[0],
-    "spec": {**OBJECTS[0]["spec"], "type": "LoadBalancer", "externalIPs": ["1.2.3.4"], "clusterIPs": []},
-    "status": {"loadBalancer": {"ingress": [{"ip": "1.2.3.5"}]}},
-}
-odd = st.sampled_from(
-    [None, True, 0, -1, 2**70, 1.5, "", "None", "::", "\ud800", [], [None], [[]], {}, {"a": {}}]
-)
-
-
-@fuzz
-@given(st.data())
-def test_any_value_in_any_field_is_read_or_refused_with_a_position(read, data):
-    document = copy.deepcopy(LIST | {"items": [BALANCER, OBJECTS[1], yaml.safe_load(ENDPOINTS)]})
-    for _ in range(data.draw(st.integers(1, 2))):
-        places = list(slots(document))
-        holder, key = places[data.draw(st.integers(0, len(places) - 1))]
-        holder[key] = copy.deepcopy(data.draw(odd))
-    assert reads_or_says_where(read, json.dumps(document))
-
-
-values = st.recursive(
-    st.none() | st.booleans() | st.integers(-(2**63), 2**63) | st.text(),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=5), inner, max_size=3),
-    max_leaves=8,
-)
-
-
-@fuzz
-@given(values)
-def test_json_and_quoted_yaml_give_back_what_was_written(value):
-    document = {"items": value}
-    for text in (json.dumps(document), yaml.safe_dump(document, default_style='"')):
-        assert [found.value for found in Source("f", text.encode()).documents()] == [document]
 
 
 def test_an_unrendered_kustomization_is_named_as_such(tmp_path):

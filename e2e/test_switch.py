@@ -1,6 +1,7 @@
 """From the real kube-proxy to kpx and back, under traffic, and beside it."""
 
 import json
+import re
 import signal
 from contextlib import ExitStack, contextmanager
 
@@ -58,7 +59,8 @@ class Lab:
     def kube_proxy(self, mode, *flags):
         """Either proxy may hold the usual ports, so the log says when it has synced."""
         proxy = self.start(*KUBE_PROXIES[mode], "--v=4", *flags)
-        until(lambda: proxy.logs().lower().count("syncproxyrules complete") >= 2, "kube-proxy to sync", 60)
+        synced = re.compile(r'syncproxyrules complete" ipfamily="(\w+)"')
+        until(lambda: len(set(synced.findall(proxy.logs().lower()))) == 2, "both families to sync", 60)
         return proxy
 
     def kpx(self, *flags, kind="nftables"):

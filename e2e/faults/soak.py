@@ -177,7 +177,9 @@ class Soak:
         self._proxy.process.require_running()
         process = Path("/proc", str(self._proxy.process.pid))
         [resident] = re.findall(r"VmRSS:\s*(\d+)", (process / "status").read_text())
-        return Usage(int(resident), len(os.listdir(process / "fd")))
+        # Health ports come and go with the Services.
+        listeners = self._net.node.run("ss", "--no-header", "--listening", "--tcp", "--processes").stdout
+        return Usage(int(resident), len(os.listdir(process / "fd")) - listeners.count(f"pid={process.name},"))
 
     def _compare_with_a_fresh_sync(self) -> None:
         node, proxy = self._net.node, self._proxy

@@ -26,6 +26,7 @@ from e2e.lab.wait import until
 
 pytestmark = pytest.mark.usefixtures("scene")
 STICKY = "10.96.1.5"
+UDP_TIMEOUT = "net.netfilter.nf_conntrack_udp_timeout"
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +44,10 @@ def undisturbed(net):
 
     with unharmed(net), ExitStack() as stack:
         protocols = ["TCP", *["UDP"] * 8]
+        usual = net.node.sysctl(UDP_TIMEOUT)
+        net.node.sysctl(UDP_TIMEOUT, "900")  # or a slow run would outlast these idle flows
         flows = [stack.enter_context(hold(net.client, f"{STEADY}:80", protocol)) for protocol in protocols]
+        net.node.sysctl(UDP_TIMEOUT, usual)
         pinned = pins()
         assert all(pinned)
         yield

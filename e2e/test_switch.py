@@ -58,9 +58,14 @@ class Lab:
 
     def kube_proxy(self, mode, *flags):
         """Either proxy may hold the usual ports, so the log says when it has synced."""
+        self.run("conntrack", "--dump")  # loads the module, without which kube-proxy exits
         proxy = self.start(*KUBE_PROXIES[mode], "--v=4", *flags)
         synced = re.compile(r'syncproxyrules complete" ipfamily="(\w+)"')
-        until(lambda: len(set(synced.findall(proxy.logs().lower()))) == 2, "both families to sync", 60)
+        until(
+            lambda: proxy.process.require_running() or len(set(synced.findall(proxy.logs().lower()))) == 2,
+            "both families to sync",
+            60,
+        )
         return proxy
 
     def kpx(self, *flags, kind="nftables"):
@@ -295,5 +300,6 @@ def test_switching_from_ipvs_mode_and_back_fails_no_connection(lab, kind):
 
         kpx.stop()
         lab.kube_proxy("ipvs")
+        unbroken()
         kpx.cleanup()
         assert "kpx" not in lab.run("nft", "list", "tables")

@@ -181,9 +181,16 @@ class Soak:
         listeners = self._net.node.run("ss", "--no-header", "--listening", "--tcp", "--processes").stdout
         return Usage(int(resident), len(os.listdir(process / "fd")) - listeners.count(f"pid={process.name},"))
 
+    def _is_drained(self) -> bool:
+        """The canary's closed connections keep its old endpoints for minutes."""
+        lines = self._net.node.run("ipvsadm", "--save", "--numeric").stdout.splitlines()
+        return not any(" -t " in line and " -w 0" in line and CANARY not in line for line in lines)
+
     def _compare_with_a_fresh_sync(self) -> None:
         node, proxy = self._net.node, self._proxy
         assert not (found := differences(proxy)), found
+        if proxy.kind == "ipvs":
+            until(self._is_drained, "removed servers to drain", 60)
         proxy.stop()
         churned = kernel_state(node, proxy.kind)
         proxy.cleanup()

@@ -1,11 +1,12 @@
 """What the planner asks of a back end. Nothing here is a Kubernetes object."""
 
+from collections.abc import Container, Mapping
 from enum import IntEnum, StrEnum
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from kpx.net import PROTOCOL_NAMES, Cidr, Family, family_of, format_target, make_target
+from kpx.net import ANY, PROTOCOL_NAMES, Cidr, Family, family_of, format_target, make_target
 
 MAX_TARGETS = 32768  # in one pool
 
@@ -68,6 +69,16 @@ class Frontend(Struct, frozen=True, gc=False):
     scheduler: Scheduler | None = None  # None is the back end's own default
     serving: tuple[bytes, ...] = ()  # UDP only: targets whose existing flows live on
     health_port: int = 0  # load balancer addresses only: the port that their health checks ask
+
+
+def frontend_for(
+    aim: Key, frontends: Mapping[Key, Frontend], node_port_addresses: Container[bytes]
+) -> Frontend | None:
+    """The one that takes a packet. An address's own frontend comes before the NodePort of the same number."""
+    found = frontends.get(aim)
+    if found is None and aim.address in node_port_addresses:
+        return frontends.get(aim._replace(address=ANY[aim.family]))
+    return found
 
 
 class PodMatch(Struct, frozen=True):

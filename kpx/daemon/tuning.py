@@ -3,17 +3,14 @@
 import logging
 import math
 import os
-import socket
-import struct
 from contextlib import suppress
 
 from kpx.config.settings import Conntrack, Settings
-from kpx.dataplane import sysctl
+from kpx.dataplane import netlink, sysctl
 
 log = logging.getLogger(__name__)
 
 _PREFIX = "net.netfilter.nf_conntrack_"
-_NETLINK_NETFILTER = 12  # linux/netlink.h
 _GET_STATS = 1 << 8 | 5  # NFNL_SUBSYS_CTNETLINK, IPCTNL_MSG_CT_GET_STATS
 
 
@@ -47,8 +44,8 @@ def conntrack_sysctls(conntrack: Conntrack, cpus: int) -> dict[str, int]:
 
 def _load_conntrack() -> None:
     """On a node that has just booted the sysctls do not exist yet. Any request loads their module."""
-    with suppress(OSError), socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_NETFILTER) as netlink:
-        netlink.send(struct.pack("=IHHII4x", 20, _GET_STATS, 1, 0, 0))
+    with suppress(OSError, netlink.NetlinkError), netlink.Socket(netlink.NETFILTER, "load conntrack") as sock:
+        sock.write(netlink.message(_GET_STATS, 0, bytes(4)))
 
 
 def _set_oom_score(score: int) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 
 from kpx.dataplane import netlink
 from kpx.dataplane.netlink import attr, native, nest
-from kpx.frontend import Frontend, Key
+from kpx.frontend import Frontend, Key, frontend_for
 from kpx.net import ANY, UDP, Family, make_target, split_target
 
 # <linux/netfilter/nfnetlink_conntrack.h>
@@ -56,22 +56,14 @@ def sweep(
             if flow is None or flow[0] not in aims:
                 continue
             if flow[0] not in owners:
-                owners[flow[0]] = _owner(family, flow[0], live, node)
+                address, port = split_target(flow[0])
+                owners[flow[0]] = frontend_for(Key(address, UDP, port), live, node)
             if _is_stale(*flow, owners[flow[0]]):
                 stale.append((_DELETE, 0, header + _identity(body)))
             if len(stale) >= _BATCH:
                 deleted += len(stale) - len(writer.write_each(stale))
                 stale.clear()
         return deleted + len(stale) - len(writer.write_each(stale))
-
-
-def _owner(
-    family: Family, aim: bytes, live: Mapping[Key, Frontend], node: Collection[bytes]
-) -> Frontend | None:
-    address, port = split_target(aim)
-    return live.get(Key(address, UDP, port)) or (
-        live.get(Key(ANY[family], UDP, port)) if address in node else None
-    )
 
 
 def _is_stale(aim: bytes, answerer: bytes, frontend: Frontend | None) -> bool:

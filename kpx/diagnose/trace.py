@@ -5,8 +5,8 @@ from kpx.diagnose import unmatched
 from kpx.diagnose.clients import Client, in_pod_range, node_addresses
 from kpx.diagnose.report import Backend, Path, Step, Verdict
 from kpx.diagnose.scene import Scene
-from kpx.frontend import Frontend, Key, Kind, Pool
-from kpx.net import ANY, format_address, split_target
+from kpx.frontend import Frontend, Key, Kind, Pool, frontend_for
+from kpx.net import format_address, split_target
 from kpx.plan.endpoints import Candidates
 from kpx.plan.service import candidates
 from kpx.sync.model import Model
@@ -14,10 +14,7 @@ from kpx.text import plural, some
 
 
 def match(model: Model, key: Key) -> Frontend | None:
-    """An address's own frontend comes before the NodePort of the same number."""
-    if key not in model.frontends and key.address in model.rules.node_port_addresses:
-        key = key._replace(address=ANY[key.family])
-    return model.frontends.get(key)
+    return frontend_for(key, model.frontends, model.rules.node_port_addresses)
 
 
 def trace(scene: Scene, dataplane: Dataplane, key: Key, client: Client) -> Path:

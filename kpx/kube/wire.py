@@ -39,10 +39,6 @@ class Metadata(Wire):
     annotations: Annotations | None = None
 
 
-class Named(Wire):
-    metadata: Metadata | None = None
-
-
 class ServicePort(Wire):
     port: Annotated[int, Meta(ge=1, le=65535)]
     name: str | None = None

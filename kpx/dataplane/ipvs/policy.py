@@ -9,8 +9,8 @@ from kpx.config.settings import Settings
 from kpx.dataplane import slots
 from kpx.dataplane.ipvs.control import HASH_FALLBACK, PERSISTENT, Options, Virtual
 from kpx.dataplane.nftables.entry import Delegated
-from kpx.frontend import Frontend, Key, Kind, NodeRules, Pool, Scheduler
-from kpx.net import ANY, make_target
+from kpx.frontend import Frontend, Key, Kind, NodeRules, Pool, Scheduler, frontend_for
+from kpx.net import make_target
 
 # How packets for a virtual server are made local, which IPVS needs them to be.
 Reach = Literal["bound", "steered", "own"]
@@ -36,9 +36,7 @@ class Policy:
         ]
 
     def owner(self, server: Key, frontends: Mapping[Key, Frontend]) -> Frontend | None:
-        if server not in frontends and server.address in self._rules.node_port_addresses:
-            return frontends.get(server._replace(address=ANY[server.family]))
-        return frontends.get(server)
+        return frontend_for(server, frontends, self._rules.node_port_addresses)
 
     def forbids_server(self, frontend: Frontend) -> bool:
         """Here even a virtual server that is only draining does harm."""

@@ -134,7 +134,7 @@ def start_proxy(node, cluster, proxy_kind):
 
     yield start
     for proxy in started:
+        print(proxy.report())
         proxy.stop(signal.SIGKILL)
-        print(proxy.logs()[-8000:])
     for proxy in {proxy.is_kpx: proxy for proxy in started}.values():
         proxy.cleanup()

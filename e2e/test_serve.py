@@ -41,6 +41,7 @@ class Running:
 
     def _run(self, host):
         with host.entered():
+            self.server.listen()
             self.server.run()
 
 

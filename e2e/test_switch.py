@@ -96,8 +96,8 @@ class Lab:
 
     def wipe(self):
         for proxy in self.proxies:
+            print(proxy.report())
             proxy.stop(signal.SIGKILL)
-            print(f"--- {proxy.kind}\n{proxy.logs()[-3000:]}")
         self.proxies.clear()
         self.run("nft", "flush", "ruleset")
         for variant in ("iptables-legacy", "ip6tables-legacy"):

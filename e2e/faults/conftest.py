@@ -79,6 +79,6 @@ def faulty(node, cluster, proxy_kind):
     """Not started yet."""
     proxy = FaultyProxy(node, cluster.kubeconfig, proxy_kind)
     yield proxy
+    print(proxy.report())
     proxy.stop(signal.SIGKILL)
-    print(proxy.logs()[-8000:])
     proxy.cleanup()

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -87,6 +88,18 @@ def meddling() -> None:
     writer.write = meddled  # type: ignore[assignment]
 
 
+def late_threads() -> None:
+    """Hold one thread back for as long as the switch names it, as a busy scheduler might."""
+    run = threading.Thread.run
+
+    def held(self: threading.Thread) -> None:
+        while setting("hold-thread") == self.name:
+            time.sleep(0.05)
+        run(self)
+
+    threading.Thread.run = held  # type: ignore[method-assign]
+
+
 def dying(owner: Any, method: str, fault: str) -> None:
     original: Callable[..., object] = getattr(owner, method)
 
@@ -130,6 +143,7 @@ def main() -> None:
     faulty_netlink()
     crashing_library()
     meddling()
+    late_threads()
     dying_workers()
 
     from kpx.cli.main import main as kpx

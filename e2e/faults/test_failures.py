@@ -96,6 +96,23 @@ def test_a_crash_in_libnftables_is_survived_and_health_tells_of_it(net, impatien
     assert not differences(impatient)
 
 
+def test_a_probe_is_not_refused_while_the_http_thread_is_late(net, faulty):
+    faulty.switch("hold-thread", "HTTP server")
+    faulty.start(wait=False)
+    until(lambda: "programmed" in faulty.logs(), "the first sync")
+    with net.node.connect("127.0.0.1:10256", 60) as link, link.makefile("rb") as reply:
+        link.sendall(b"GET /livez HTTP/1.1\r\n\r\n")
+        faulty.switch("hold-thread", "")
+        assert reply.readline() == b"HTTP/1.1 200 OK\r\n"
+
+
+def test_an_address_that_must_be_bound_stops_kpx_before_any_rule_however_late_its_thread(net, faulty):
+    faulty.flags += ["--bind-address-hard-fail", "--metrics-bind-address=192.0.2.1:10249"]
+    faulty.switch("hold-thread", "HTTP server")
+    assert faulty.start(wait=False).process.wait() == 1
+    assert "kpx" not in net.node.run("nft", "list", "tables").stdout
+
+
 @pytest.mark.parametrize("worker", ["watcher", "events", "sync"])
 def test_when_a_worker_dies_kpx_exits_with_an_error_and_the_rules_stay(net, cluster, faulty, worker):
     faulty.start()

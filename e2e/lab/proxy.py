@@ -105,6 +105,11 @@ class Proxy:
         """The output of the latest run."""
         return self.process.logs()
 
+    def report(self) -> str:
+        """For a failed test's output: a crash leaves nothing in the log."""
+        state = "still running" if self.process.running else f"exited {self.process.wait()}"
+        return f"--- {self.kind}, {state}\n{self.logs()[-8000:]}"
+
     def cleanup(self) -> None:
         """Remove its rules with its own command."""
         if self.is_kpx:

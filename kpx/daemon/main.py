@@ -64,9 +64,10 @@ def run(settings: Settings) -> None:
                 addresses.wait()
                 loop.post(local_host())
 
+        server.listen()  # here, because the threads run in any order
+        _start("HTTP server", server.run, loop)
         for watch in watches:
             _start(f"{watch.kind} watch", watch.run, loop)
-        _start("HTTP server", server.run, loop)
         _start("address watch", follow_addresses, loop)
         _start("conntrack cleaner", flows.run, loop)
         _start("Event writer", events.run, loop)

@@ -37,7 +37,7 @@ class _Place(NamedTuple):
 
 
 class Server:
-    """`run` blocks. The other public methods may be called from any thread, and return at once."""
+    """Call `listen`, then `run`, which blocks. The other public methods are for any thread."""
 
     def __init__(self, settings: Settings, health: Health, metrics: Metrics) -> None:
         self._settings, self._health, self._metrics = settings, health, metrics
@@ -65,7 +65,8 @@ class Server:
     def stop(self) -> None:
         self._loop.call(partial(setattr, self, "_running", False))
 
-    def run(self) -> None:
+    def listen(self) -> None:
+        """Bind the node's two addresses. From here on a probe waits for `run`, and is not refused."""
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -77,6 +78,12 @@ class Server:
             if settings.metrics_address:
                 monitoring = partial(routes.monitoring, settings, self._metrics)
                 self._open(_Place(*settings.metrics_address, "metrics"), monitoring)
+        except KpxError:
+            self._close_all()
+            raise
+
+    def run(self) -> None:
+        try:
             while self._running:
                 self._loop.turn(RETRY_SECONDS / 2 if self._unbound else None)
                 if self._unbound and time.monotonic() >= self._retry_at:
@@ -84,9 +91,12 @@ class Server:
                     for place, handler in list(self._unbound.items()):
                         self._open(place, handler)
         finally:
-            for place in list(self._listeners):
-                self._close(place)
-            self._loop.close()
+            self._close_all()
+
+    def _close_all(self) -> None:
+        for place in list(self._listeners):
+            self._close(place)
+        self._loop.close()
 
     def _change_checks(self, changes: dict[str, HealthCheck | None]) -> None:
         touched = set()

@@ -92,6 +92,27 @@ def test_the_probes_follow_the_first_sync_the_node_and_a_change_that_waits_too_l
     assert host.get("[::1]:10256", "/livez?verbose").status == 200
 
 
+@pytest.mark.parametrize(("from_start", "livez"), [(True, 200), (False, 503)])
+def test_a_refused_service_costs_one_restart_and_no_other_services_health_port(
+    host, serve, from_start, livez
+):
+    running = serve(sync_period=0.05)
+    if not from_start:
+        running.health.updated()
+    checks = {"a/refused": HealthCheck(31000, {4: 1}), "a/fine": HealthCheck(31001, {4: 1})}
+    running.server.set_health_checks(checks)
+
+    def ports():
+        return [host.get(f"127.0.0.1:{port}").status for port in (31000, 31001)]
+
+    # Other Services' commits must not restart its clock.
+    until(lambda: running.health.updated(["a/refused"]) or statuses(host)[0] == 503, "/healthz to fail")
+    assert (statuses(host), ports()) == ([503, livez, 503], [503, 200])
+    running.health.updated()
+    assert (statuses(host), ports()) == ([200] * 3, [200] * 2)
+    until(lambda: running.health.updated(["a/refused"]) or statuses(host) == [503] * 3, "a new refusal")
+
+
 def test_a_health_port_counts_each_family_alone(host, serve):
     checks = {"a/web": HealthCheck(31000, {4: 2, 6: 0}), "a/old": HealthCheck(31001, {4: 1})}
     serve().server.set_health_checks(checks)

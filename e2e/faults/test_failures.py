@@ -32,8 +32,8 @@ def impatient(faulty, proxy_kind):
     return faulty
 
 
-def health_becomes(net, status):
-    until(lambda: health(net.node, "/livez") == status, f"/livez to give {status}")
+def health_becomes(net, status, route="/livez"):
+    until(lambda: health(net.node, route) == status, f"{route} to give {status}")
 
 
 def test_a_service_that_the_kernel_refuses_is_named_blocks_no_other_and_is_retried(net, cluster, impatient):
@@ -52,9 +52,12 @@ def test_a_service_that_the_kernel_refuses_is_named_blocks_no_other_and_is_retri
         impatient.start(wait=False)  # now it is one Service of a full load
         reaches(net, WEB, A)
         until(lambda: "default/extra" in impatient.logs(), "the culprit to be named")
+        health_becomes(net, 503, "/healthz")
+        health_becomes(net, 200, "/livez")  # another restart would not help
+        assert health(net.node, "/readyz") == 503
         impatient.switch("refuse", "")
         reaches(net, EXTRA, C)
-        health_becomes(net, 200)
+        health_becomes(net, 200, "/readyz")
     assert not differences(impatient)
 
 
@@ -64,6 +67,7 @@ def test_when_every_transaction_is_refused_health_fails_and_no_change_is_lost(ne
         impatient.switch("refuse", "everything")
         change_everything(cluster)
         health_becomes(net, 503)
+        until(lambda: "refused Service default/doomed" in impatient.logs(), "the deletion to be named")
         impatient.switch("refuse", "")
         sees_every_change(net)
         health_becomes(net, 200)

@@ -159,16 +159,16 @@ class Loop:
         for service, reason in synced.newly_refused.items():
             log.error("the kernel refused Service %s (%s); the others are programmed", service, reason)
 
-        if self._reconciler.refused:
-            if retried or synced.newly_refused:
-                self._metrics.sync_failed()
-                self._retry_at = self._back_off()
-            return
-        self._retry_at, self._pause = float("inf"), _FIRST_RETRY
-        first = not self._health.ready
-        self._health.updated()
+        refused = self._reconciler.refused
+        if not refused:
+            self._retry_at, self._pause = float("inf"), _FIRST_RETRY
+        elif retried or synced.newly_refused:
+            self._metrics.sync_failed()
+            self._retry_at = self._back_off()
+        was_ready = self._health.ready
+        self._health.updated(refused.values())
         if not self._inbox.empty():
             self._health.queued()
-        if first:
+        if self._health.ready and not was_ready:
             gc.freeze()  # or each full collection would walk every Service, and hold up an update
             self.on_live()

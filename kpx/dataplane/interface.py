@@ -11,8 +11,13 @@ Source = Literal["cluster", "files"]
 Changes = Mapping[Key, Frontend | None]
 
 
+class Refusal(Struct, frozen=True):
+    service: str  # for a removal, the one that had the frontend
+    reason: str
+
+
 class Outcome(Struct):
-    refused: dict[Key, str] = {}  # these stay as they were, and the kernel's reason
+    refused: dict[Key, Refusal] = {}  # these stay as they were
     reloaded: bool = False  # everything was written, not only the changes
     inherited: set[Key] = set()  # on a reload, the frontends that the kernel held before
 

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Iterable
 
 
 class Health:
@@ -9,9 +10,12 @@ class Health:
 
     def __init__(self, sync_period: float) -> None:
         self.node_eligible = True
+        self.ready = False  # a sync has committed with no Service refused
         self.last_updated: float | None = None  # Unix time
         self._patience = 2 * sync_period
         self._waiting_since: float | None = None
+        self._refused_since: dict[str, float] = {}
+        self._refused_from_start: set[str] = set()
         self._lock = threading.Lock()
 
     def queued(self) -> None:
@@ -20,17 +24,35 @@ class Health:
             if self._waiting_since is None:
                 self._waiting_since = time.monotonic()
 
-    def updated(self) -> None:
-        """Everything that was waiting is committed."""
+    def updated(self, refused: Iterable[str] = ()) -> None:
+        """Everything that was waiting is committed, but for these Services."""
         with self._lock:
+            now = time.monotonic()
+            self._refused_since = {service: self._refused_since.get(service, now) for service in refused}
+            if self.last_updated is None:
+                self._refused_from_start.update(self._refused_since)
+            self._refused_from_start.intersection_update(self._refused_since)
             self._waiting_since = None
             self.last_updated = time.time()
+            self.ready = self.ready or not self._refused_since
 
     @property
-    def ready(self) -> bool:
-        return self.last_updated is not None
+    def alive(self) -> bool:
+        """What a fresh start was refused does not count: more restarts would only leave the rest stale."""
+        with self._lock:
+            return self._in_time(self._refused_since.keys() - self._refused_from_start)
 
     @property
     def healthy(self) -> bool:
-        since = self._waiting_since
-        return since is None or time.monotonic() - since < self._patience
+        with self._lock:
+            return self._in_time(self._refused_since)
+
+    def serves(self, service: str) -> bool:
+        with self._lock:
+            return self._in_time([service])
+
+    def _in_time(self, services: Iterable[str]) -> bool:
+        """No change has waited too long, and none of these Services has been refused for too long."""
+        now = time.monotonic()
+        waits = (self._waiting_since, *map(self._refused_since.get, services))
+        return all(since is None or now - since < self._patience for since in waits)

@@ -29,7 +29,7 @@ def node_health(health: Health, metrics: Metrics, request: Request) -> Response:
     }
     if route not in extra:
         return Response.plain(404)
-    healthy = health.healthy
+    healthy = health.alive if route == "livez" else health.healthy
     state = {"lastUpdated": _timestamp(health.last_updated), "healthy": healthy}
     body = {
         **state,

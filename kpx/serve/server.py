@@ -138,7 +138,8 @@ class Server:
 
     def _service_health(self, port: int, family: Family, request: Request) -> Response:
         for service, check in self._claims.get(port, {}).items():
-            return routes.service_health(service, check.local_endpoints.get(family, 0), self._health.healthy)
+            local = check.local_endpoints.get(family, 0)
+            return routes.service_health(service, local, self._health.serves(service))
         return Response.plain(503)  # the Service went while this client was connected
 
     def _open(self, place: _Place, handler: Handler) -> None:

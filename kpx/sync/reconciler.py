@@ -40,10 +40,10 @@ class Reconciler:
         known = set(self.refused.values())
         self.refused = {key: service for key, service in self.refused.items() if key not in changes}
         newly_refused = {}
-        for key, reason in outcome.refused.items():
-            service = self.refused[key] = model.frontends[key].service if key in model.frontends else str(key)
-            if service not in known:
-                newly_refused[service] = f"{key}: {reason}"
+        for key, refusal in outcome.refused.items():
+            self.refused[key] = refusal.service
+            if refusal.service not in known:
+                newly_refused[refusal.service] = f"{key}: {refusal.reason}"
 
         self._flows.committed(item for item in changes.items() if item[0] not in outcome.refused)
         if outcome.reloaded or model.rules.node_port_addresses != self._node_ports:

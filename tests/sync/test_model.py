@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from kpx.config.settings import Settings
-from kpx.dataplane.interface import Outcome
+from kpx.dataplane.interface import Outcome, Refusal
 from kpx.errors import KpxError
 from kpx.frontend import Key
 from kpx.kube.objects import (
@@ -117,7 +117,9 @@ class Unreliable:
     def apply(self, rules, changes):
         if self.down:
             raise KpxError("down")
-        refused = {key: "no" for key, f in changes.items() if f and f.service == self.refuses}
+        refused = {
+            key: Refusal(f.service, "no") for key, f in changes.items() if f and f.service == self.refuses
+        }
         self.held.update({key: f for key, f in changes.items() if key not in refused})
         return Outcome(refused)
 

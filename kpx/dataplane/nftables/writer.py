@@ -7,7 +7,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import count
 
-from kpx.dataplane.interface import Changes
+from kpx.dataplane.interface import Changes, Refusal
 from kpx.dataplane.netlink import NetlinkError
 from kpx.dataplane.nftables import library, statements
 from kpx.dataplane.nftables.edit import Applied, Edit
@@ -42,20 +42,20 @@ def _limit(kernel: Kernel) -> int:
 
 def write(
     kernel: Kernel, applied: Applied, changes: Changes, is_intact: Callable[[], bool]
-) -> dict[Key, str]:
+) -> dict[Key, Refusal]:
     """Commit the changes, each Service's all together. Returns those that the kernel refused."""
     groups: dict[str, Group] = {}
     for key, frontend in changes.items():
         if owner := frontend or applied.frontends.get(key):
             groups.setdefault(owner.service, []).append((key, frontend))
-    refused: dict[Key, str] = {}
+    refused: dict[Key, Refusal] = {}
     limit = _limit(kernel)
-    queues = [deque(groups.values())]
+    queues = [deque(groups)]
     while queues:
         edit, taken = Edit(applied), []
         while queues[-1] and edit.size < limit:
             taken.append(queues[-1].popleft())
-            for key, frontend in taken[-1]:
+            for key, frontend in groups[taken[-1]]:
                 edit.set_frontend(key, frontend)
         if not queues[-1]:
             queues.pop()
@@ -67,7 +67,7 @@ def write(
             if half := len(taken) // 2:  # halve until the culprit stands alone
                 queues += [deque(taken[half:]), deque(taken[:half])]
             else:
-                refused.update((key, str(error)) for key, _ in taken[0])
+                refused.update((key, Refusal(taken[0], str(error))) for key, _ in groups[taken[0]])
         else:
             edit.committed()
     return refused

@@ -6,7 +6,9 @@ import re
 import pytest
 import yaml
 
+from e2e.faults import scene
 from e2e.lab.addresses import NODE, both, join, twin
+from e2e.lab.flood import flood
 from e2e.lab.objects import endpoint_slice, service
 from e2e.lab.probe import TIMEOUT, probe
 from kpx.dataplane.nftables.library import find_binding
@@ -122,6 +124,21 @@ def test_cleanup_removes_kpxs_rules_and_nothing_else(net, node, sync):
         assert answer(net).kind == "passed"
     finally:
         node.run("nft", ";".join(f"delete table {table}" for table in others))
+
+
+@one_mode
+def test_cleanup_hands_over_to_another_proxy_without_losing_a_packet(node, sync):
+    address, pod = twin(VIP), twin(PODS[0])  # the IPv6 table goes second, so its gap was the longer
+    rival = f"type nat hook output priority -100; ip6 daddr {address} udp dport 80 dnat to [{pod}]:8080"
+    node.run("nft", f"table ip6 rival {{ chain output {{ {rival}; }}; }}")
+    try:
+        for _ in range(3):
+            sync(scene.service("web", VIP, PODS[0]))
+            with flood(node, address) as packets:
+                node.run("kpx", "cleanup")
+            assert packets["translated"] == packets["sent"]
+    finally:
+        node.run("nft", "delete table ip6 rival")
 
 
 @one_mode

@@ -10,6 +10,7 @@ from kpx.dataplane.nftables.kernel import Kernel
 from kpx.dataplane.nftables.layout import IP, LEDGER_TABLE, TABLE, versioned
 from kpx.dataplane.nftables.marker import read_marker
 from kpx.dataplane.nftables.messages import Table
+from kpx.dataplane.nftables.writer import delete_tables
 from kpx.net import FAMILIES
 
 
@@ -60,5 +61,5 @@ def remove_all(settings: Settings) -> list[str]:
         removed += remove_ipvs(settings)
     tables = _present(TABLE) + ledgers
     with Kernel() as kernel:
-        kernel.commit([table.delete() for table in tables])
+        delete_tables(kernel, tables)
     return removed + [f"table {IP[table.family]} {table.name}" for table in tables]

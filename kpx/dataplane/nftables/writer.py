@@ -34,6 +34,7 @@ Group = list[tuple[Key, Frontend | None]]
 # A transaction holds the namespace's nftables lock, and a page for each notification.
 _TRANSACTION_BYTES = 1 << 20
 _NOT_ONE_SERVICE = (errno.EPERM, errno.ENOMEM)
+_PACKET_SECONDS = 0.1  # ample for a packet to leave the rules, even if its sender is preempted
 
 
 def _limit(kernel: Kernel) -> int:
@@ -174,6 +175,23 @@ class Staging:
             sets = self._old[table][1] if table in self._old else ()
             batch += [table.delete_set(name) for name in sets if (table.family, name) not in pins]
         commit_in_parts(self._kernel, batch)
+
+
+def delete_tables(kernel: Kernel, tables: Sequence[Table]) -> None:
+    """While its table is being deleted, a chain goes on running with empty maps, and so drops packets.
+
+    The ways in are therefore closed first. Masquerading stays for the packets that are already past them.
+    """
+    entrances = [
+        table.flush_chain(name)
+        for table in tables
+        for name, policy in kernel.chains(table).items()
+        if policy is not None and name != "nat-postrouting"
+    ]
+    if entrances:
+        kernel.commit(entrances)
+        time.sleep(_PACKET_SECONDS)
+    kernel.commit([table.delete() for table in tables])
 
 
 def commit_in_parts(kernel: Kernel, batch: Sequence[bytes]) -> None:

@@ -86,7 +86,7 @@ class AddressWatch(netlink.Socket):
         """Return when `host_addresses` may have changed."""
         while data := self.notification(wait=True):
             ours = ipvs_link()
-            if any(_matters(parse(body), ours) for _, _, body in netlink.each_message(data)):
+            if any(_matters(parse(body), ours) for *_, body in netlink.each_message(data)):
                 break
         while self.notification() is not None:
             pass

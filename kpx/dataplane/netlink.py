@@ -95,14 +95,14 @@ def read_text(value: bytes) -> str:
     return value.partition(b"\0")[0].decode(errors="replace")
 
 
-def each_message(data: bytes) -> Iterator[tuple[int, int, bytes]]:
-    """The type, sequence number and body of each message in a datagram."""
+def each_message(data: bytes) -> Iterator[tuple[int, int, int, bytes]]:
+    """The type, flags, sequence number and body of each message in a datagram."""
     start, end = 0, len(data)
     while start + 16 <= end:
-        size, kind, _, sequence, _ = _HEADER.unpack_from(data, start)
+        size, kind, flags, sequence, _ = _HEADER.unpack_from(data, start)
         if size < 16 or start + size > end:
             return
-        yield kind, sequence, data[start + 16 : start + size]
+        yield kind, flags, sequence, data[start + 16 : start + size]
         start += (size + 3) & ~3
 
 
@@ -191,7 +191,7 @@ class Socket:
                 failures.append((-1, error.errno or 0))
             else:
                 failures += [
-                    (n, _code(b)) for kind, n, b in each_message(reply) if kind == _ERROR and _code(b)
+                    (n, _code(b)) for kind, _, n, b in each_message(reply) if kind == _ERROR and _code(b)
                 ]
 
     def write_each(self, requests: Iterable[tuple[int, int, bytes]]) -> dict[int, int]:
@@ -210,9 +210,9 @@ class Socket:
         try:
             self.raw.send(message(kind, flags, body))
             while True:
-                data = self.raw.recv(_READ_SIZE)
-                self.interrupted |= bool(read_native(data[6:8]) & _DUMP_INTERRUPTED)
-                for answer, _, payload in each_message(data):
+                for answer, marks, _, payload in each_message(self.raw.recv(_READ_SIZE)):
+                    if marks & _DUMP_INTERRUPTED:
+                        self.interrupted = True
                     if answer not in (_ERROR, _DONE):
                         yield payload
                     elif code := _code(payload):

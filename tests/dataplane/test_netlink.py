@@ -1,3 +1,6 @@
+import socket
+from unittest.mock import Mock
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -47,7 +50,8 @@ def test_attributes_read_back_and_a_cut_loses_only_the_tail(pairs, cut):
 @given(st.lists(st.tuples(st.integers(0, 65535), st.integers(0, 99), trees.filter(lambda t: not len(t) % 4))))
 def test_messages_read_back_even_with_rubbish_behind_them(sent):
     packed = b"".join(netlink.message(kind, 0, body, sequence) for kind, sequence, body in sent)
-    assert list(netlink.each_message(packed + bytes(17))) == sent
+    read = netlink.each_message(packed + bytes(17))
+    assert list(read) == [(kind, netlink.REQUEST, sequence, body) for kind, sequence, body in sent]
 
 
 @seeded
@@ -110,3 +114,19 @@ def test_totals_only_rise_as_counters_restart_and_go():
     seen = [totals.advance({name: (port, n) for name, n in step.items()})[port] for step in readings]
     assert seen == [7, 8, 9, 9, 15]
     assert totals.advance({}) == {}
+
+
+def test_an_address_dump_that_the_kernel_marks_as_interrupted_is_made_again():
+    new_address, done, interrupted = 20, 3, 0x10  # <linux/rtnetlink.h>, <linux/netlink.h>
+    first, second = bytes((192, 0, 2, 1)), bytes((192, 0, 2, 2))
+
+    def listed(address, flags=0):
+        return netlink.message(new_address, flags, bytes((socket.AF_INET, *bytes(7))) + attr(2, address))
+
+    end = netlink.message(done, 0, bytes(4))
+    # The kernel marks only the message at which it noticed, wherever that is in a datagram.
+    answers = [listed(second) + listed(second, interrupted), end, listed(first) + listed(second), end]
+    with netlink.Socket(netlink.ROUTE, "list") as route:
+        route.raw.close()
+        route.raw = Mock(recv=Mock(side_effect=answers))
+        assert [found.address for found in addresses.link_addresses(route)] == [first, second]

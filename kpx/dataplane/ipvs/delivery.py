@@ -205,7 +205,7 @@ class Delivery:
 
 
 def _removed_parts(data: bytes) -> Iterator[Part | None]:
-    for kind, _, body in netlink.each_message(data):
+    for kind, _, _, body in netlink.each_message(data):
         if kind != DELADDR:
             yield parse_route(body) if kind == _DELROUTE else parse_rule(body)
         elif (found := addresses.parse(body)).link == addresses.ipvs_link() or not _exists(found.link):

@@ -34,7 +34,7 @@ class Monitor(netlink.Socket):
             self.overflowed = self.overflowed or not data
             if not touched and self._name not in data:
                 continue
-            for kind, _, body in netlink.each_message(data):
+            for kind, _, _, body in netlink.each_message(data):
                 if kind & 0xFF != messages.NEWGEN:
                     touched = touched or body.startswith(self._name, 4)
                 elif touched:

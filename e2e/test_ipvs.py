@@ -120,6 +120,19 @@ def test_a_scheduler_that_the_kernel_lacks_gets_one_line_and_changes_no_rule(net
     assert node.run("nft", "list", "tables").stdout + saved(net) == ""
 
 
+@pytest.mark.slow_in_vm
+def test_check_says_whether_an_endpoint_at_an_external_address_works(net, cluster, proxy, proxy_kind):
+    cluster.apply(service("db", "10.96.8.8"), endpoint_slice("db", [FAR1]))
+    served_by(net, "10.96.8.8:80", f"{FAR1}:8080")
+    cluster.apply(
+        endpoint_slice("web", [POD1]), service("web", "10.96.8.9", [{"port": 8080}], externalIPs=[FAR1])
+    )
+    served_by(net, f"{FAR1}:8080", f"{POD1}:8080")
+    works = probe(net.pod3, "10.96.8.8:80", timeout=4 * TIMEOUT).endpoint == f"{FAR1}:8080"
+    reported = "endpoint-is-virtual-server" in net.node.run("kpx", "check", check=False).stdout
+    assert (works, reported) == (proxy_kind == "nftables", proxy_kind == "ipvs")
+
+
 @pytest.mark.proxies("nftables")
 def test_ipvs_mode_works_or_says_in_one_line_that_the_kernel_lacks_it(node):
     has_ipvs = node.run("ipvsadm", "-L", check=False).returncode == 0

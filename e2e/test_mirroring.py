@@ -38,9 +38,7 @@ items:
 def meaning(path):
     slices = read_manifests([str(path)], "n1", need_service=False).slices
     own = [found for found in slices if found.service != "default/kubernetes"]
-    return {
-        (s.service, s.weight, port, endpoint) for s in own for port in s.ports for endpoint in s.endpoints
-    }
+    return {(s.source, s.weight, port, endpoint) for s in own for port in s.ports for endpoint in s.endpoints}
 
 
 def test_endpoints_in_a_file_are_mirrored_as_the_cluster_mirrors_them(net, cluster, tmp_path):

@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Sequence
+from difflib import get_close_matches
+from typing import get_args
 
 import click
 
@@ -11,19 +13,32 @@ from kpx.cli.options import MORE_FLAGS, with_settings
 from kpx.cli.sources import files_option
 from kpx.config.settings import Settings
 from kpx.diagnose.report import Check
+from kpx.plan.findings import Code
 from kpx.text import plural
+
+
+def _codes(_context: click.Context, _option: click.Parameter, values: Sequence[str]) -> set[str]:
+    codes = {code.strip() for value in values for code in value.split(",")} - {""}
+    for unknown in sorted(codes.difference(get_args(Code))):
+        [nearest] = get_close_matches(unknown[:64].lower(), get_args(Code), 1, 0)
+        raise click.BadParameter(f"no finding has the code {unknown[:64]!r}; the nearest is {nearest}")
+    return codes
 
 
 @click.command("check", epilog=MORE_FLAGS)
 @files_option
 @namespace_option
 @click.option(
-    "--ignore", multiple=True, metavar="CODE", help="Leave out findings with this code. Repeatable."
+    "--ignore",
+    multiple=True,
+    metavar="CODE",
+    callback=_codes,
+    help="Leave out findings with this code. Repeatable.",
 )
 @output_option
 @with_settings(brief=True)
 def command(
-    settings: Settings, files: Sequence[str], namespace: str | None, ignore: Sequence[str], output: str
+    settings: Settings, files: Sequence[str], namespace: str | None, ignore: set[str], output: str
 ) -> None:
     """Find misconfigured Services, and say how to fix them.
 
@@ -39,7 +54,7 @@ def command(
 
     with looking():
         scene = read(viewpoint(settings, files, for_findings=True), namespace)
-    report = check(scene, namespace, {code.strip() for codes in ignore for code in codes.split(",")})
+    report = check(scene, namespace, ignore)
     out.show(report, output, _print)
     sys.exit(1 if any(finding.severity == "error" for finding in report.findings) else 0)
 

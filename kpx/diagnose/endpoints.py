@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from kpx.dataplane.ipvs.policy import Policy, reach_of
 from kpx.diagnose.report import Context
+from kpx.frontend import Key
 from kpx.kube.manifests import BadEndpoints
 from kpx.kube.objects import SERVICE_NAME_LABEL, Service, ServicePort, Slice
 from kpx.net import Family, family_of, format_address, is_link_local, is_loopback
@@ -33,6 +35,8 @@ def endpoint_findings(
             yield from _unroutable_addresses(part)
     for port in service.ports:
         yield from _ignored_target_port(service, port, slices)
+        if model.settings.mode == "ipvs":
+            yield from _virtual_servers(model, port, slices)
         by_family = {f: candidates(port, f, slices, model.view) for f in map(family_of, service.cluster_ips)}
         offered = any(found.endpoints for found in by_family.values())
         for family, found in by_family.items():
@@ -50,10 +54,25 @@ def _virtual_addresses(part: Slice, cluster_ips: Mapping[bytes, str]) -> Iterato
         yield about(part, "endpoint-is-cluster-ip", "error", cause, fix)
 
 
+def _virtual_servers(model: Model, port: ServicePort, slices: Sequence[Slice]) -> Iterator[Finding]:
+    policy = Policy(model.settings, model.rules)
+    for part in slices:
+        numbers = [
+            p.port for p in part.ports if p.port and (p.name, p.protocol) == (port.name, port.protocol)
+        ]
+        keys = (Key(e.address, port.protocol, number) for number in numbers for e in part.endpoints)
+        listed = filter(None, map(model.frontends.get, keys))
+        if taken := [f for f in listed if reach_of(f) == "steered" and policy.is_virtual(f)]:
+            names = some(f"{frontend.key} (Service {frontend.service})" for frontend in taken)
+            cause = f"It lists {names}. IPVS makes that local to the node, which then discards its replies."
+            fix = "List that Service's own endpoints, or use --proxy-mode nftables."
+            yield about(part, "endpoint-is-virtual-server", "error", cause, fix)
+
+
 def _unroutable_addresses(part: Slice) -> Iterator[Finding]:
     addresses = [endpoint.address for endpoint in part.endpoints]
     if stuck := [format_address(a) for a in addresses if is_loopback(a) or is_link_local(a) or not any(a)]:
-        yield unroutable(BadEndpoints("EndpointSlice", part.id, part.origin, part.service, stuck))
+        yield unroutable(BadEndpoints(*part.source, part.origin, part.service, stuck))
 
 
 def unroutable(bad: BadEndpoints) -> Finding:
@@ -67,20 +86,18 @@ def unroutable(bad: BadEndpoints) -> Finding:
 def _ignored_target_port(service: Service, port: ServicePort, slices: Sequence[Slice]) -> Iterator[Finding]:
     # The API server fills in a targetPort equal to the port, so that one says nothing of the author's wish.
     wish = port.target_port
-    if (
-        service.has_selector
-        or service.id == API_SERVICE
-        or isinstance(wish, str)
-        or wish in (None, 0, port.port)
-    ):
+    if service.has_selector or service.id == API_SERVICE or wish in (None, 0, port.port):
         return
+    # A name shows a wish only where a slice has such a port.
+    named = {p.name: p.port for part in slices for p in part.ports if p.name}
+    number = named.get(wish) if isinstance(wish, str) else wish
     real = sorted({int.from_bytes(offer.port) for offer in offers(port, [(part, 1) for part in slices])})
-    if real and wish not in real:
+    if real and number and number not in real:
         cause = (
             f"Its {describe_port(port)} goes to port {some(map(str, real))}, as its slices say: "
             f"without a selector, targetPort {wish} is ignored."
         )
-        fix = f"Set the slice's port to {wish}, or remove targetPort."
+        fix = f"Set the slice's port to {number}, or remove targetPort."
         yield about(service, "target-port-ignored", "warning", cause, fix)
 
 

@@ -8,6 +8,8 @@ import msgspec
 
 from kpx.kube import wire
 from kpx.kube.objects import (
+    MANAGED_BY_LABEL,
+    MIRRORING_CONTROLLER,
     PROXY_NAME_LABEL,
     SERVICE_NAME_LABEL,
     Endpoint,
@@ -185,6 +187,7 @@ def _slice(raw: wire.Slice, origin: str) -> Slice:
         stray_labels=() if name else tuple((key, value or "") for key, value in labels.items()),
         problems=tuple(problems),
         origin=origin,
+        mirrored=labels.get(MANAGED_BY_LABEL) == MIRRORING_CONTROLLER,
     )
 
 

@@ -12,6 +12,8 @@ from kpx.net import Cidr
 SERVICE_NAME_LABEL = "kubernetes.io/service-name"
 PROXY_NAME_LABEL = "service.kubernetes.io/service-proxy-name"
 HEADLESS_LABEL = "service.kubernetes.io/headless"
+MANAGED_BY_LABEL = "endpointslice.kubernetes.io/managed-by"
+MIRRORING_CONTROLLER = "endpointslicemirroring-controller.k8s.io"
 
 ObjectKind = Literal["Service", "EndpointSlice", "Node", "ServiceCIDR"]
 
@@ -81,6 +83,12 @@ class Slice(Struct, frozen=True, gc=False):
     stray_labels: tuple[tuple[str, str], ...] = ()  # its labels, kept only when none names a Service
     problems: tuple[str, ...] = ()
     origin: str = ""
+    mirrored: bool = False  # a copy of its Service's v1 Endpoints
+
+    @property
+    def source(self) -> tuple[str, str]:
+        """The kind and id of the object to edit."""
+        return ("Endpoints", self.service) if self.mirrored and self.service else ("EndpointSlice", self.id)
 
 
 class Node(Struct, frozen=True):

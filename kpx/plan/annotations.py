@@ -2,7 +2,7 @@
 
 from kpx.frontend import Scheduler
 from kpx.kube.objects import Service, Slice
-from kpx.plan.findings import Finding, about
+from kpx.plan.findings import Code, Finding, about
 from kpx.plan.node import UNSUPPORTED, NodeView
 
 FULL_WEIGHT = 100
@@ -15,13 +15,10 @@ def scheduler(service: Service, node: NodeView, findings: list[Finding]) -> Sche
     offered = [s for s in Scheduler if s != UNSUPPORTED[node.mode]]
     if text in offered:
         return Scheduler(text)
+    code: Code = "scheduler-unknown"
+    cause = f"kpx/scheduler is {service.scheduler[:64]!r}, which is no scheduler"
     if text == UNSUPPORTED[node.mode]:
         code, cause = "scheduler-unsupported", f"The {node.mode} back end has no {text} scheduler"
-    else:
-        code, cause = (
-            "scheduler-unknown",
-            f"kpx/scheduler is {service.scheduler[:64]!r}, which is no scheduler",
-        )
     fix = f"Set kpx/scheduler to one of {', '.join(offered)}."
     findings.append(about(service, code, "warning", f"{cause}, so the default is used.", fix))
     return node.scheduler

@@ -7,10 +7,47 @@ from msgspec import Struct
 from kpx.kube.objects import Service, Slice, Unusable
 
 Severity = Literal["error", "warning", "info"]
+# Stable: users filter and alert on them.
+Code = Literal[
+    "address-contested",
+    "address-family-mismatch",
+    "all-weights-zero",
+    "api-server-address",
+    "endpoint-is-cluster-ip",
+    "endpoint-is-virtual-server",
+    "endpoint-unroutable",
+    "external-ip-family",
+    "fqdn-slice",
+    "internal-error",
+    "invalid-value",
+    "local-policy-no-node",
+    "masquerade-invalid",
+    "no-cluster-ip",
+    "no-endpoint-slice",
+    "no-endpoints",
+    "no-local-endpoints",
+    "no-ready-endpoints",
+    "port-missing",
+    "port-name-mismatch",
+    "port-protocol-mismatch",
+    "scheduler-unknown",
+    "scheduler-unsupported",
+    "slice-label-missing",
+    "slice-label-misspelt",
+    "slice-labelled-headless",
+    "slice-namespace-mismatch",
+    "slice-service-unknown",
+    "source-ranges-family",
+    "source-ranges-proxy",
+    "target-port-ignored",
+    "too-many-endpoints",
+    "unusable-object",
+    "weight-invalid",
+]
 
 
 class Finding(Struct, frozen=True):
-    code: str  # stable: users filter and alert on it
+    code: Code
     severity: Severity
     kind: str  # the object to edit
     id: str
@@ -23,10 +60,10 @@ class Finding(Struct, frozen=True):
         return f"{self.kind} {self.id}: {self.cause} {self.fix} [{self.code}]"
 
 
-def about(subject: Service | Slice, code: str, severity: Severity, cause: str, fix: str) -> Finding:
+def about(subject: Service | Slice, code: Code, severity: Severity, cause: str, fix: str) -> Finding:
     if isinstance(subject, Service):
         return Finding(code, severity, "Service", subject.id, subject.origin, subject.id, cause, fix)
-    return Finding(code, severity, "EndpointSlice", subject.id, subject.origin, subject.service, cause, fix)
+    return Finding(code, severity, *subject.source, subject.origin, subject.service, cause, fix)
 
 
 def unusable(broken: Unusable) -> Finding:

@@ -57,7 +57,7 @@ def _unserved(service: Service, port: ServicePort, part: Slice, slices: Sequence
         return
     severity: Severity = "warning" if served else "error"
     effect = "gets none of that slice's endpoints" if served else "has no endpoints"
-    ours = f"Its {describe_port(port)} {effect}: EndpointSlice {part.id} offers"
+    ours = f"Its {describe_port(port)} {effect}: {' '.join(part.source)} offers"
     if namesake := next((p for p in spare if p.name == port.name), None):
         cause = f"{ours} {describe_port(namesake)}, and the protocols must be equal."
         fix = f"Set protocol: {PROTOCOL_NAMES[port.protocol]} on the slice's port, or change the Service's."

@@ -1,6 +1,6 @@
-import ast
 import re
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
@@ -10,6 +10,7 @@ from kpx.diagnose.check import all_findings
 from kpx.diagnose.scene import Scene, Viewpoint
 from kpx.kube.objects import Endpoint, Service, ServicePort, Slice, SlicePort, Snapshot
 from kpx.net import TCP, parse_address
+from kpx.plan.findings import Code
 
 ROOT = Path(__file__).parents[2]
 IP = "10.96.0.1"
@@ -228,6 +229,55 @@ def test_a_namespace_or_an_ignored_code_narrows_the_verdict(kpx):
     assert kpx.run("check", "--ignore", "no-endpoints,no-endpoint-slice")[0] == 0
 
 
+def test_an_ignored_code_that_does_not_exist_is_refused_with_the_nearest(kpx):
+    kpx.write(DB, ROWS)
+    code, out, err = kpx.run("check", "--ignore", "port-missing,PortNameMismatch")
+    assert (code, out) == (2, "")
+    assert "'PortNameMismatch'; the nearest is port-name-mismatch" in err
+
+
+def test_a_finding_names_the_endpoints_object_once_and_not_the_slices_made_of_it(kpx):
+    endpoints = {
+        "apiVersion": "v1",
+        "kind": "Endpoints",
+        "metadata": {"name": "db", "annotations": {"kpx/weight": "half"}},
+        "subsets": [
+            {"addresses": [{"ip": "172.20.0.5"}, {"ip": "fd00::5"}], "ports": [{"name": "sql", "port": 80}]}
+        ],
+    }
+    mismatch, weight = found(kpx, [service("db", [IP, "fd00::1"]), endpoints])
+    assert 'Endpoints default/db offers port "sql"' in mismatch["cause"]
+    assert (weight["code"], weight["kind"], weight["object"]) == ("weight-invalid", "Endpoints", "default/db")
+
+
+@pytest.mark.parametrize(
+    ("target", "codes"), [("admin", ["target-port-ignored"]), ("sql", []), ("other", [])]
+)
+def test_a_named_target_port_counts_only_if_the_slice_has_another_port_of_that_name(kpx, target, codes):
+    ports = [{"name": "sql", "port": 3306}, {"name": "admin", "port": 33062}]
+    front = service("db", IP, [{"name": "sql", "port": 3306, "targetPort": target}])
+    assert [finding["code"] for finding in found(kpx, [front, ROWS | {"ports": ports}])] == codes
+
+
+@pytest.mark.parametrize(
+    ("mode", "scheduler", "port", "codes"),
+    [
+        ("ipvs", "round-robin", 80, ["endpoint-is-virtual-server"]),
+        ("ipvs", "round-robin", 81, []),
+        ("ipvs", "maglev", 80, []),
+        ("nftables", "round-robin", 80, []),
+    ],
+)
+def test_an_endpoint_at_an_external_address_is_wrong_only_where_ipvs_has_it(
+    kpx, mode, scheduler, port, codes
+):
+    web = service(
+        "web", "10.96.0.2", externalIPs=["203.0.113.1"], annotations={"kpx/scheduler": scheduler}, **PODS
+    )
+    objects = [web, DB, endpoint_slice("db", ["203.0.113.1"], [{"port": port}])]
+    assert [finding["code"] for finding in found(kpx, objects, f"--proxy-mode={mode}")] == codes
+
+
 def test_a_namespace_with_no_service_is_pointed_out(kpx):
     kpx.write(service("broken", IP, namespace="shop"))
     code, _, err = kpx.run("check", "-n", "shpo")
@@ -251,20 +301,6 @@ def test_users_text_is_neither_markup_nor_a_terminal_code(kpx, arguments):
     assert all(line.isprintable() for line in out.split("\n"))
 
 
-def codes_in_source():
-    """The code argument of every about() and Finding(), and whatever a variable `code` is set to."""
-    for path in (ROOT / "kpx").rglob("*.py"):
-        text = path.read_text()
-        for tree in ast.walk(ast.parse(text)) if "plan.findings" in text or path.stem == "findings" else ():
-            if isinstance(tree, ast.Call) and getattr(tree.func, "id", "") in ("about", "Finding"):
-                code = tree.args[tree.func.id == "about"]
-                assert isinstance(code, ast.Constant) or code.id == "code", f"{path}:{tree.lineno}"
-                if isinstance(code, ast.Constant):
-                    yield code.value
-            elif isinstance(tree, ast.Assign) and re.match(r"\(?code\b", ast.unparse(tree.targets[0])):
-                yield getattr(tree.value, "elts", [tree.value])[0].value
-
-
 def test_the_table_of_findings_has_exactly_the_codes_in_the_source():
     documented = re.findall(r"^\| `([a-z-]+)` \|", (ROOT / "docs/findings.md").read_text(), re.MULTILINE)
-    assert sorted(documented) == sorted(set(codes_in_source()))
+    assert sorted(documented) == sorted(get_args(Code))

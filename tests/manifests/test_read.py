@@ -110,6 +110,7 @@ REFUSED = [
     (SERVICE + "    - {name: sql, port: 1}", "two ports are named 'sql'"),
     (SERVICE + "    - {name: b, port: 3306}", "3306 is listed twice"),
     (SERVICE + "      nodePort: 30000", "needs type NodePort"),
+    (SERVICE + "  externalTrafficPolicy: Local", "or externalIPs"),
     (SERVICE + "  clusterIPs: [10.96.0.21]", "must start with the clusterIP"),
     (SERVICE + "  healthCheckNodePort: 30000", "needs type LoadBalancer"),
     (SERVICE.replace("name: db", 'name: "a\\"\\nb"'), ':4: Service default/a"\\nb: metadata.name'),

@@ -69,6 +69,7 @@ def mirror(body: dict[str, Any], raw: bytes, origin: str, unroutable: Unroutable
                         ports=ports,
                         endpoints=own,
                         weight=meta.annotations.weight if meta.annotations else None,
+                        mirrored=True,
                     )
                 )
     skip = (meta.labels or {}).get(_SKIP_LABEL) == "true"

@@ -24,9 +24,6 @@ log = logging.getLogger(__name__)
 Decoded = Service | Slice | Node | ServiceCidr | Mirror
 T = TypeVar("T", bound=Decoded)
 
-_MIRRORING_CONTROLLER = "endpointslicemirroring-controller.k8s.io"
-_MANAGED_BY = "endpointslice.kubernetes.io/managed-by"
-
 
 class BadEndpoints(NamedTuple):
     """An object that an API server would refuse for its loopback, link-local or unspecified addresses."""
@@ -114,7 +111,7 @@ class _Gathered:
         if isinstance(found, Slice):
             labels = manifest.body["metadata"].get("labels") or {}
             self._labelled_headless[found.id] = HEADLESS_LABEL in labels
-            if labels.get(_MANAGED_BY) == _MIRRORING_CONTROLLER:
+            if found.mirrored:
                 self._already_mirrored.add(found.service)
 
     def of(self, kind: type[T]) -> list[T]:

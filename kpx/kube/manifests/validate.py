@@ -128,6 +128,13 @@ def check_service(service: Service, body: Body) -> None:
             raise Refused((*at, index, "nodePort"), "needs type NodePort or LoadBalancer")
     if spec.get("loadBalancerSourceRanges") and service.type != "LoadBalancer":
         raise Refused(("spec", "loadBalancerSourceRanges"), "filters nothing without type LoadBalancer")
+    exposed = service.type in ("NodePort", "LoadBalancer") or (
+        service.type == "ClusterIP" and service.external_ips
+    )
+    if spec.get("externalTrafficPolicy") and not exposed:
+        raise Refused(
+            ("spec", "externalTrafficPolicy"), "needs type NodePort or LoadBalancer, or externalIPs"
+        )
     if service.health_port and not (service.type == "LoadBalancer" and service.external_local):
         raise Refused(
             ("spec", "healthCheckNodePort"), "needs type LoadBalancer and externalTrafficPolicy Local"

@@ -47,6 +47,8 @@ def faulty_netlink() -> None:
         refused = setting("refuse")
         if refused == "everything" or (refused and parse_address(refused) in data):
             data = data.replace(b"kpx\0", b"kpy\0")  # no such table, so the real kernel refuses it
+        if scheduler := setting("lose-scheduler").encode():
+            data = data.replace(scheduler + b"\0", b"z" * len(scheduler) + b"\0")  # which no kernel has
         failures = write(self, data)
         count += 1
         if setting("kill-after-write") == str(count):

@@ -74,6 +74,25 @@ def test_when_every_transaction_is_refused_health_fails_and_no_change_is_lost(ne
     assert not differences(impatient)
 
 
+@pytest.mark.proxies("ipvs")
+def test_nftables_serves_a_service_whose_ipvs_scheduler_the_kernel_lacks(net, cluster, faulty):
+    faulty.switch("lose-scheduler", "lc")
+    faulty.start()
+    annotations = {"kpx/scheduler": "least-connections"}
+    with unharmed(net):
+        cluster.apply(*service("web", WEB, B, annotations=annotations))
+        cluster.apply(*service("extra", EXTRA, C, annotations=annotations))
+        for name in ("web", "extra"):
+            line = f"default/{name} (this kernel lacks the module ip_vs_lc)"
+            until(lambda line=line: line in faulty.logs(), line)
+        reaches(net, WEB, B)
+        reaches(net, EXTRA, C)
+        cluster.apply(*service("web", WEB, C, annotations=annotations))
+        reaches(net, WEB, C)
+    assert health(net.node, "/healthz") == 200
+    assert "default/extra" in differences(faulty)
+
+
 def test_an_object_that_cannot_be_decoded_is_named_and_blocks_no_other(net, cluster, faulty):
     faulty.start()
     with unharmed(net):

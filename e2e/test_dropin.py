@@ -1,5 +1,6 @@
 """What operators' tooling expects of kube-proxy: probes, metrics, its config file, sysctls and logs."""
 
+import itertools
 import json
 import re
 from collections import defaultdict
@@ -201,21 +202,27 @@ def shapes(node):
 
 @one_mode
 def test_every_kubeproxy_metric_has_the_real_ones_type_labels_and_buckets(net, cluster, start_proxy):
-    def exercised(port):
-        cluster.apply(
-            endpoint_slice("dns", [LOCAL_POD], [{"port": port, "protocol": "UDP"}], annotations=triggered(0))
-        )
-        until(lambda: metric(net.node, "kubeproxy_network_programming_duration_seconds_count"), "a change")
+    ports = itertools.count(5300)
+
+    def one_more_change():
+        offered = [{"port": next(ports), "protocol": "UDP"}]
+        cluster.apply(endpoint_slice("dns", [LOCAL_POD], offered, annotations=triggered(0)))
+        names = ("network_programming", "sync_full_proxy_rules", "sync_partial_proxy_rules")
+        return all(metric(net.node, f"kubeproxy_{name}_duration_seconds_count") for name in names)
+
+    def exercised():
+        # kube-proxy shows a metric only once it has a sample, and a change may ride on its first, full sync.
+        until(one_more_change, "a full sync, and then a partial one")
         assert [status(net.node, HEALTH, path) for path in ("/healthz", "/livez")] == [200, 200]
         return shapes(net.node), json.loads(net.node.get(HEALTH, "/healthz").text)
 
     cluster.apply(service("dns", VIP, [{"port": 53, "protocol": "UDP"}]))
     peer = start_proxy(kind="kube-proxy")
-    theirs, their_health = exercised(53)
+    theirs, their_health = exercised()
     peer.stop()
     peer.cleanup()
     start_proxy()
-    ours, our_health = exercised(5353)
+    ours, our_health = exercised()
     assert len(theirs) >= 13
     assert [(name, shape ^ ours[name]) for name, shape in theirs.items() if shape != ours[name]] == []
     assert our_health.keys() == their_health.keys()

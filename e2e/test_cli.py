@@ -142,6 +142,26 @@ def test_cleanup_hands_over_to_another_proxy_without_losing_a_packet(node, sync)
 
 
 @one_mode
+@pytest.mark.parametrize(
+    ("spec", "chain", "outcome"),
+    [
+        ({"annotations": {"kpx/scheduler": "round-robin"}}, "turns", "answered"),
+        ({"sessionAffinity": "ClientIP"}, "affinity", "dropped"),
+    ],
+)
+def test_a_packet_that_a_services_own_chain_misses_is_never_refused(net, sync, spec, chain, outcome):
+    """An emptied chain stands for the instant of a commit, when old rules meet new elements."""
+    sync(scene.service("web", VIP, *PODS, **spec))
+    for family, address in zip(("ip", "ip6"), both(VIP), strict=True):
+        names = re.findall(
+            rf"chain ({chain}-\S+)", net.node.run("nft", "list", "table", family, "kpx").stdout
+        )
+        net.node.run("nft", ";".join(f"flush chain {family} kpx {name}" for name in names))
+        assert names
+        assert answer(net, address).kind == outcome
+
+
+@one_mode
 def test_the_cleanup_flag_does_as_the_command(node, sync):
     sync(WEB)
     node.run("kpx", "run", "--cleanup")

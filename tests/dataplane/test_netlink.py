@@ -70,11 +70,11 @@ def test_no_parser_raises_on_garbage(data):
 
 @seeded
 @given(keys, st.integers(0, 65535), st.sampled_from(["", "shop/web"]), st.sampled_from(["", "to-a.1"]))
-def test_elements_read_back(key, slot, comment, goto):
+def test_elements_read_back(key, slot, comment, jump):
     packed = pack_key(key, "addr")
     assert unpack_key(key.family, "addr-frontends", packed) == key
-    found = parse_element(messages.element(packed, goto=goto, comment=comment)[4:])
-    assert found == StoredElement(packed, goto=goto, comment=comment)
+    found = parse_element(messages.element(packed, jump=jump, comment=comment)[4:])
+    assert found == StoredElement(packed, jump=jump, comment=comment)
     target = key.address + b"\0P"
     [element] = messages.slot_elements(packed, [(slot, target)], len(target))
     assert parse_element(element[4:]) == StoredElement(

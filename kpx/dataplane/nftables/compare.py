@@ -38,13 +38,13 @@ class Contents:
         self.elements: dict[Key | None, set[Element]] = defaultdict(set)
         self.slots: dict[Key, dict[str, dict[int, bytes]]] = defaultdict(lambda: defaultdict(dict))
         for name, shape in SETS.items():
-            for key, end, value, goto, comment, _ in kernel.elements(table, versioned(name, generation)):
+            for key, end, value, jump, comment, _ in kernel.elements(table, versioned(name, generation)):
                 owner = unpack_key(table.family, name, key) if shape.door else None
                 if owner and shape.value == "target":
                     self.slots[owner][name][int.from_bytes(key[-4:], sys.byteorder)] = value[:-2]
                 else:
                     end = end or (key if "source" in shape.fields else b"")
-                    self.elements[owner].add(Element(name, key, end, goto, comment))
+                    self.elements[owner].add(Element(name, key, end, jump, comment))
         self.rules = kernel.rules(table)
         self.comments: dict[str, list[str]] = defaultdict(list)
         for rule in self.rules:

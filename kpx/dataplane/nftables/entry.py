@@ -41,7 +41,7 @@ class Chain(Struct, frozen=True):
     def texts(self) -> list[str]:
         texts = [rule.text for rule in self.rules]
         if self.slot_map:
-            pairs = ", ".join(f"{slot} : goto {name}" for slot, name in enumerate(self.slot_map))
+            pairs = ", ".join(f"{slot} : jump {name}" for slot, name in enumerate(self.slot_map))
             texts[-1] += f" vmap {{ {pairs} }}"
         return texts
 
@@ -131,7 +131,7 @@ class Describer:
             return
         if frontend.affinity:
             entry.chains += self._affinity(frontend, pool, table)
-            entry.elements.append(Element(f"{lane}-own", entry.key, goto=entry.chains[-1].name))
+            entry.elements.append(Element(f"{lane}-own", entry.key, jump=entry.chains[-1].name))
             return
         entry.slots[endpoints] = table
         if size == 1:
@@ -142,7 +142,7 @@ class Describer:
                 frontend.key.family, door, versioned(endpoints, self.generation), size
             )
             entry.chains.append(Chain(name, (rule,)))
-            entry.elements.append(Element(f"{lane}-own", entry.key, goto=name))
+            entry.elements.append(Element(f"{lane}-own", entry.key, jump=name))
         elif slots.is_hashed(frontend.scheduler, pool):
             entry.elements.append(Element(f"{lane}-hash-{size}", entry.key))
             return

@@ -17,7 +17,7 @@ class StoredElement(NamedTuple):
     key: bytes
     end: bytes = b""
     value: bytes = b""
-    goto: str = ""
+    jump: str = ""
     comment: str = ""
     packets: int | None = None
 
@@ -101,7 +101,7 @@ def parse_element(packed: bytes) -> StoredElement:
         key=key,
         end=parts.get(10, b"")[4:],
         value=data.get(1, b""),
-        goto=(read_text(attrs(data[2]).get(2, b"")) or "a verdict") if 2 in data else "",
+        jump=(read_text(attrs(data[2]).get(2, b"")) or "a verdict") if 2 in data else "",
         comment=messages.read_comment(parts.get(6, b"")),
         packets=counter_packets(parts[7]) if 7 in parts else None,
     )

@@ -84,7 +84,7 @@ class Element(NamedTuple):
     set: str
     key: bytes
     end: bytes = b""  # of an interval
-    goto: str = ""
+    jump: str = ""  # not goto: a packet that the chain misses must come back, or it would be refused
     comment: str = ""
 
 

@@ -16,7 +16,7 @@ NEWSETELEM, GETSETELEM, DELSETELEM, NEWGEN, GETGEN = 12, 13, 14, 15, 16
 
 SET_ANONYMOUS = 0x1
 _SET_CONSTANT, _SET_MAP, _SET_TIMEOUT, _SET_DYNAMIC = 0x2, 0x8, 0x10, 0x20
-GOTO, RETURN = 0xFFFFFFFC, 0xFFFFFFFB
+JUMP, GOTO, RETURN = 0xFFFFFFFD, 0xFFFFFFFC, 0xFFFFFFFB
 _VERDICT_TYPE = 0xFFFFFF00
 _INTEGER_TYPE, _ADDRESS_TYPES = 4, {4: 7, 6: 8}  # nft's own data types, which it needs to list a set
 _HOST_ORDER, _BIG_ENDIAN = 1, 2
@@ -80,7 +80,7 @@ class Table(NamedTuple):
             _key_order(_HOST_ORDER),
             flags=netlink.CREATE,
         )
-        packed = [element(pack_slot(slot), goto=chain) for slot, chain in enumerate(chains)]
+        packed = [element(pack_slot(slot), jump=chain) for slot, chain in enumerate(chains)]
         yield from self.elements(NEWSETELEM, ANONYMOUS_MAP, packed, be32(4, identity))
 
     def elements(self, kind: int, name: str, packed: Sequence[bytes], extra: bytes = b"") -> Iterator[bytes]:
@@ -120,14 +120,14 @@ def pack_slot(slot: int) -> bytes:
     return slot.to_bytes(4, sys.byteorder)
 
 
-def element(key: bytes, end: bytes = b"", goto: str = "", comment: str = "") -> bytes:
-    if not (end or goto or comment):
+def element(key: bytes, end: bytes = b"", jump: str = "", comment: str = "") -> bytes:
+    if not (end or jump or comment):
         return _key_head(len(key)) + key
     return nest(
         1,
         nest(1, attr(1, key)),
         nest(10, attr(1, end)) if end else b"",
-        verdict(2, GOTO, goto) if goto else b"",
+        verdict(2, JUMP, jump) if jump else b"",
         attr(6, _comment(comment)) if comment else b"",
     )
 

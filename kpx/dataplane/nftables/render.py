@@ -35,7 +35,7 @@ def format_element(family: Family, element: Element) -> str:
     words = " . ".join(a if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))
     if element.comment:
         words += f' comment "{label(element.comment)}"'
-    return f"{words} : goto {element.goto}" if element.goto else words
+    return f"{words} : jump {element.jump}" if element.jump else words
 
 
 def render(

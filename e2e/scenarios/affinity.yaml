@@ -78,6 +78,23 @@
       expect:
         - {to: node:30081, crowd: 6, sticky: true, within: [pod1, pod2], source: kept}
 
+- name: a pin made at a Local address holds at the ClusterIP, and when the policy changes
+  steps:
+    - services:
+        web:
+          {clusterIP: 10.96.2.9, nodePort: 30082, externalTrafficPolicy: Local, sessionAffinity: ClientIP, endpoints: [far1, pod1, pod2]}
+      expect:
+        - {to: node:30082, crowd: 12, sticky: true, within: [pod1, pod2], remember: local}
+        - to: 10.96.2.9:80
+          crowd: 12
+          within: [pod1, pod2]
+          since: local
+          ipvs: {because: persistence belongs to one virtual server}
+    - services:
+        web: {externalTrafficPolicy: Cluster}
+      expect:
+        - {to: node:30082, crowd: 12, within: [pod1, pod2], source: masqueraded, since: local}
+
 - name: a pin ends after the Service's timeout
   protocols: [TCP]
   steps:

@@ -34,11 +34,10 @@ def target_counts(kernel: Kernel, frontend: Frontend) -> dict[bytes, TargetTraff
         for element in kernel.elements(table, versioned(name, marker.number)):
             if element.packets is not None and element.key[:-4] == entry.key:
                 counts[element.value[:-2]].connections += element.packets
-    pools = {frontend.pool, frontend.inside_pool or frontend.pool} if frontend.affinity else ()
-    for pool in pools:
-        for target in pool.targets:
-            for rule in kernel.rules(table, describer.endpoint_chain(frontend, pool, target)):
-                for _, expression in each_attr(rule.code):
-                    if (packets := counter_packets(expression)) is not None:
-                        counts[target].connections += packets
+    pools = (frontend.pool, frontend.inside_pool or frontend.pool) if frontend.affinity else ()
+    for target in {target for pool in pools for target in pool.targets}:
+        for rule in kernel.rules(table, describer.endpoint_chain(frontend, target)):
+            for _, expression in each_attr(rule.code):
+                if (packets := counter_packets(expression)) is not None:
+                    counts[target].connections += packets
     return dict(counts)

@@ -76,8 +76,9 @@ def node_elements(rules: NodeRules, family: Family) -> set[Element]:
     }
 
 
-def endpoint_name(frontend: Frontend, pool: Pool, target: bytes) -> str:
-    return _name(frontend, pool.scope, target.hex())
+def endpoint_name(frontend: Frontend, target: bytes) -> str:
+    """The same in every pool of the Service port, so that they share their pins."""
+    return _name(frontend, target.hex())
 
 
 def _name(frontend: Frontend, *parts: object) -> str:
@@ -153,18 +154,18 @@ class Describer:
         if size > _SORTED_SLOTS and pool.weights is None:
             entry.unordered += (endpoints,)
 
-    def endpoint_chain(self, frontend: Frontend, pool: Pool, target: bytes) -> str:
-        return self._chain("to", endpoint_name(frontend, pool, target))
+    def endpoint_chain(self, frontend: Frontend, target: bytes) -> str:
+        return self._chain("to", endpoint_name(frontend, target))
 
     def _chain(self, role: str, name: str) -> str:
         return versioned(f"{role}-{name}", self.generation)
 
     def _affinity(self, frontend: Frontend, pool: Pool, table: Sequence[bytes]) -> list[Chain]:
-        """Each endpoint has its own set of pins, so they all end at once when it leaves the pool."""
+        """Each endpoint has its own set of pins, so they all end at once when it is in no pool."""
         family = frontend.key.family
         chains = {}
         for target in pool.targets:
-            name = endpoint_name(frontend, pool, target)
+            name = endpoint_name(frontend, target)
             pins = PIN_PREFIX + name
             # Separate rules: a full set fails the first, and the packet must still go on.
             rules = [statements.pin(family, pins, frontend.affinity)]

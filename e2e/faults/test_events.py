@@ -26,7 +26,12 @@ def mismatch(cluster):
 
 
 def events_of(cluster, uid):
-    return [event for event in cluster.items("Event") if event["involvedObject"].get("uid") == uid]
+    """kpx's only: the API server's address repair at times writes one on a new Service too."""
+    return [
+        event
+        for event in cluster.items("Event")
+        if event["involvedObject"].get("uid") == uid and event.get("reportingComponent") == "kpx"
+    ]
 
 
 def test_kubectl_describe_shows_a_finding_with_only_kube_proxys_role(

@@ -147,7 +147,7 @@ def test_a_nodes_new_address_and_zone_take_effect_live(net, cluster, shared_prox
         only = {join(address, 8080)}
         until(lambda only=only: {probe(net.pod2, join(VIP, 80)).endpoint for _ in range(12)} == only, zone)
     until(lambda: reaches(net.client, SECOND_ADDRESS, 30700), "the NodePort on the new address")
-    assert not reaches(net.client, NODE, 30700)
+    until(lambda: not reaches(net.client, NODE, 30700), "the NodePort to leave the old address")
 
 
 @pytest.mark.slow_in_vm

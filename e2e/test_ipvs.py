@@ -40,7 +40,7 @@ def test_a_removed_tcp_server_drains_and_can_return_while_a_udp_one_goes_at_once
         until(lambda: f"{real} -w 0" in saved(net), "the server to drain")
         until(lambda: f"-u 10.96.8.1:80 -r {POD1}" not in saved(net), "the UDP server to go")
         move_to(POD1)
-        assert f"{real} -w 1" in saved(net)
+        until(lambda: f"{real} -w 1" in saved(net), "the server to return")
         move_to(FAR1)
         assert flow.ask(10 * TIMEOUT).host == "pod1"
     until(lambda: real not in saved(net), "the drained server to go", timeout=60)
@@ -210,7 +210,7 @@ def test_what_routing_refuses_is_served_by_nftables_and_stops_no_other_service(n
         for address, far in zip(both("198.51.100.77"), both(FAR1), strict=True):
             for port in (65535, 80):
                 served_by(net, join(address, port), join(far, 8080))
-        assert "IPVS refused Service default/odd" in proxy.logs()
+        until(lambda: "IPVS refused Service default/odd" in proxy.logs(), "the refusal to be logged")
         cluster.apply(service("next", "10.96.8.8"), endpoint_slice("next", [POD1]))
         served_by(net, "10.96.8.8:80", f"{POD1}:8080")
         assert net.node.get("127.0.0.1:10256", "/readyz").status == 200

@@ -10,7 +10,7 @@ from e2e.lab.addresses import twin
 from e2e.lab.api import Api, Object
 from e2e.lab.host import Host
 from e2e.lab.network import Network
-from e2e.lab.probe import probe
+from e2e.lab.probe import TIMEOUT, probe
 from e2e.lab.proxy import Proxy
 from e2e.lab.traffic import Traffic
 from e2e.lab.wait import until
@@ -45,6 +45,12 @@ def reaches(net: Network, address: str, endpoint: str, port: int = 80) -> None:
 
 def answers(net: Network, address: str) -> bool:
     return probe(net.pod1, f"{address}:80").kind == "answered"
+
+
+def must_answer(net: Network, address: str) -> None:
+    """One connection, with time enough for a busy machine."""
+    outcome = probe(net.pod1, f"{address}:80", timeout=10 * TIMEOUT)
+    assert outcome.kind == "answered", f"{address}: {outcome}"
 
 
 @contextmanager

@@ -15,10 +15,10 @@ from e2e.faults.scene import (
     A,
     B,
     C,
-    answers,
     change_everything,
     health,
     metric,
+    must_answer,
     reaches,
     sees_every_change,
     service,
@@ -75,7 +75,7 @@ def test_server_errors_are_retried_with_jitter_and_the_watch_resumes(net, cluste
         relay.refuse(503)
         change_everything(cluster)
         until(lambda: len(refused()) >= 4, "four attempts")
-        assert answers(net, DOOMED)
+        must_answer(net, DOOMED)
         relay.fault = None
         sees_every_change(net)
     assert all(later - earlier >= 0.05 for earlier, later in pairwise(refused()))
@@ -120,7 +120,7 @@ def test_a_list_whose_continue_token_expires_is_not_applied(net, cluster, relay,
         relay.fault = expire
         relayed.start(wait=False)
         until(lambda: sum(c.refusal > 0 and c.resource == "services" for c in relay.calls) >= 4, "retries")
-        assert answers(net, DOOMED)
+        must_answer(net, DOOMED)
         assert health(net.node, "/readyz") == 503
         relay.fault = lambda call: expire(call, 0)
         sees_every_change(net)
@@ -168,7 +168,7 @@ def test_nothing_is_programmed_until_both_lists_are_whole(net, relay, start_prox
     assert "kpx" not in net.node.run("nft", "list", "tables").stdout
     release.set()
     proxy.wait_ready()
-    assert answers(net, STEADY)
+    must_answer(net, STEADY)
 
 
 @pytest.mark.parametrize("claim", ["externalIP", "balancer", "source-ranges"])

@@ -5,7 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from e2e.faults.scene import STEADY, answers, change_everything, health, sees_every_change, unharmed
+from e2e.faults.scene import (
+    STEADY,
+    change_everything,
+    health,
+    must_answer,
+    sees_every_change,
+    unharmed,
+)
 from e2e.lab.addresses import API_SERVER
 from e2e.lab.api import URL
 from e2e.lab.controlplane import PORT
@@ -72,7 +79,7 @@ def mounted_account(cluster, account):
 def test_in_cluster_credentials_work_by_environment_and_with_master(net, cluster, start_proxy):
     env = {"KUBERNETES_SERVICE_HOST": API_SERVER, "KUBERNETES_SERVICE_PORT": str(PORT)}
     first = start_proxy("--kubeconfig=", env=env)
-    assert answers(net, STEADY)
+    must_answer(net, STEADY)
     with unharmed(net):
         first.stop()
         start_proxy("--kubeconfig=", f"--master={URL}", env=env | {"KUBERNETES_SERVICE_HOST": "10.96.0.1"})

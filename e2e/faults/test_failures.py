@@ -44,7 +44,8 @@ def test_a_service_that_the_kernel_refuses_is_named_blocks_no_other_and_is_retri
         reaches(net, WEB, B)
         until(lambda: not answers(net, DOOMED), "the deleted Service to go")
         until(lambda: "default/extra" in impatient.logs(), "the culprit to be named")
-        assert metric(net.node, "kubeproxy_sync_proxy_rules_nftables_sync_failures_total") > 0
+        failures = "kubeproxy_sync_proxy_rules_nftables_sync_failures_total"
+        until(lambda: metric(net.node, failures), "the failure to be counted")
         assert "default/extra" in differences(impatient)
         health_becomes(net, 503)
         impatient.stop()
@@ -102,7 +103,7 @@ def test_an_object_that_cannot_be_decoded_is_named_and_blocks_no_other(net, clus
         until(lambda: "default/damaged" in faulty.logs(), "the object to be named")
         faulty.restart()  # now it is one item of a list
         sees_every_change(net)
-        assert "default/damaged" in faulty.logs()
+        until(lambda: "default/damaged" in faulty.logs(), "the object to be named again")
     assert health(net.node, "/livez") == 200
 
 

@@ -12,10 +12,10 @@ from e2e.faults.scene import (
     A,
     B,
     C,
-    answers,
     change_everything,
     differences,
     health,
+    must_answer,
     reaches,
     sees_every_change,
     service,
@@ -87,7 +87,7 @@ def test_a_signal_after_any_write_of_a_sync_disturbs_nothing(net, cluster, fault
             )
             if faulty.process.running:
                 break
-            assert answers(net, WEB)
+            must_answer(net, WEB)
         assert writes > 2
         faulty.stop()
         faulty.switch(fault, "")

@@ -83,7 +83,7 @@ def test_the_probes_follow_the_first_sync_the_node_and_a_change_that_waits_too_l
     assert statuses(host) == [200, 200, 200]
     running.health.node_eligible = False
     assert statuses(host) == [503, 200, 200]
-    assert until(lambda: host.get("127.0.0.1:31000"), "the port").status == 200
+    assert host.get("127.0.0.1:31000").status == 200
 
     # Newer changes must not hide the oldest one.
     until(lambda: running.health.queued() or statuses(host) == [503] * 3, "the probes to fail")
@@ -118,7 +118,7 @@ def test_a_health_port_counts_each_family_alone(host, serve):
     serve().server.set_health_checks(checks)
     four = until(lambda: host.get("127.0.0.1:31000", "/any"), "the port")
     assert (four.status, four.headers["X-Load-Balancing-Endpoint-Weight"]) == (200, "2")
-    assert until(lambda: host.get("[::1]:31000"), "its IPv6 twin").status == 503
+    assert host.get("[::1]:31000").status == 503
     assert host.get("[::1]:31001") is None
 
 

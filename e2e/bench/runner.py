@@ -62,9 +62,9 @@ def _attempt(trial: Trial, part: str) -> Result:
 
 def _limit(size: str, proxy: str, part: str, effort: Effort, results: Results) -> float:
     """Only kube-proxy's better mode counts, so the second is given up once it has clearly lost."""
-    rival = results.get(size, PEERS[0], part)
-    if proxy == PEERS[1] and part in ("update", "restart") and "seconds" in rival:
-        return min(effort.cap, max(_BEATEN * float(rival["seconds"]), _LEAST_LIMIT))
+    claimant = results.get(size, PEERS[0], part)
+    if proxy == PEERS[1] and part in ("update", "restart") and "seconds" in claimant:
+        return min(effort.cap, max(_BEATEN * float(claimant["seconds"]), _LEAST_LIMIT))
     return effort.cap
 
 

@@ -4,15 +4,15 @@ import sys
 import pytest
 
 from e2e.faults import launcher
+from e2e.faults.deployment import DOOMED, STEADY, WEB, A, B, service
 from e2e.faults.relay import Relay
-from e2e.faults.scene import DOOMED, STEADY, WEB, A, B, service
 from e2e.lab.api import path_of
 from e2e.lab.process import Process
 from e2e.lab.proxy import Proxy
 
 
 @pytest.fixture
-def scene(cluster):
+def deployment(cluster):
     """Three Services: one that no test touches, one to change and one to delete."""
     cluster.apply(*service("steady", STEADY, A, B), *service("web", WEB, A), *service("doomed", DOOMED, A))
 

@@ -16,9 +16,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from e2e.faults.deployment import STEADY, A, B, differences, metric, reaches, service, unharmed
 from e2e.faults.kernel_state import kernel_state
 from e2e.faults.relay import Call, Relay
-from e2e.faults.scene import STEADY, A, B, differences, metric, reaches, service, unharmed
 from e2e.lab import objects, seal
 from e2e.lab.cluster import Cluster
 from e2e.lab.network import Network

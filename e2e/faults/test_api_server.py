@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import pytest
 
-from e2e.faults.scene import (
+from e2e.faults.deployment import (
     DOOMED,
     STEADY,
     WEB,
@@ -32,7 +32,7 @@ from e2e.lab.process import Process
 from e2e.lab.proxy import Proxy
 from e2e.lab.wait import SLOWDOWN, until
 
-pytestmark = [pytest.mark.usefixtures("scene"), pytest.mark.slow_in_vm]
+pytestmark = [pytest.mark.usefixtures("deployment"), pytest.mark.slow_in_vm]
 
 
 @pytest.fixture

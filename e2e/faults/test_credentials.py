@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from e2e.faults.scene import (
+from e2e.faults.deployment import (
     STEADY,
     change_everything,
     health,
@@ -18,7 +18,7 @@ from e2e.lab.api import URL
 from e2e.lab.controlplane import PORT
 from e2e.lab.wait import until
 
-pytestmark = [pytest.mark.usefixtures("scene"), pytest.mark.slow_in_vm]
+pytestmark = [pytest.mark.usefixtures("deployment"), pytest.mark.slow_in_vm]
 
 
 def test_a_rotated_token_is_read_again_and_never_logged(net, cluster, relay, account, start_proxy, tmp_path):

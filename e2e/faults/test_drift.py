@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from e2e.faults.scene import (
+from e2e.faults.deployment import (
     STEADY,
     WEB,
     A,
@@ -21,7 +21,7 @@ from e2e.lab.addresses import twin
 from e2e.lab.probe import TIMEOUT, hold
 from e2e.lab.wait import until
 
-pytestmark = pytest.mark.usefixtures("scene")
+pytestmark = pytest.mark.usefixtures("deployment")
 REPAIRS = "kpx_drift_repairs_total"
 
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from e2e.faults.scene import WEB, A, B, reaches, service
+from e2e.faults.deployment import WEB, A, B, reaches, service
 from e2e.lab import objects
 from e2e.lab.api import path_of
 from e2e.lab.process import Process

@@ -2,7 +2,7 @@
 
 import pytest
 
-from e2e.faults.scene import (
+from e2e.faults.deployment import (
     DOOMED,
     EXTRA,
     WEB,
@@ -22,7 +22,7 @@ from e2e.faults.scene import (
 from e2e.lab import objects
 from e2e.lab.wait import until
 
-pytestmark = [pytest.mark.usefixtures("scene"), pytest.mark.slow_in_vm]
+pytestmark = [pytest.mark.usefixtures("deployment"), pytest.mark.slow_in_vm]
 
 
 @pytest.fixture

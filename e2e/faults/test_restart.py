@@ -6,7 +6,7 @@ from itertools import count
 
 import pytest
 
-from e2e.faults.scene import (
+from e2e.faults.deployment import (
     STEADY,
     WEB,
     A,
@@ -24,7 +24,7 @@ from e2e.faults.scene import (
 from e2e.lab.probe import TIMEOUT, hold, probe
 from e2e.lab.wait import until
 
-pytestmark = pytest.mark.usefixtures("scene")
+pytestmark = pytest.mark.usefixtures("deployment")
 STICKY = "10.96.1.5"
 UDP_TIMEOUT = "net.netfilter.nf_conntrack_udp_timeout"
 

@@ -173,9 +173,9 @@ class Trial:
     def _judge_picks(self) -> None:
         check = self.check
         picks = {sample.source: sample.outcome.endpoint for sample in self.samples}
-        if check.sticky and (strays := [s for s in self.samples if s.outcome.endpoint != picks[s.source]]):
-            stray = strays[0]
-            raise Mismatch(f"{stray.source} got both {stray.outcome.endpoint} and {picks[stray.source]}")
+        if check.sticky and (moved := [s for s in self.samples if s.outcome.endpoint != picks[s.source]]):
+            first = moved[0]
+            raise Mismatch(f"{first.source} got both {first.outcome.endpoint} and {picks[first.source]}")
         if check.since:
             earlier = self.memory.picks[check.since, self.family, self.protocol]
             could_stay = [source for source, endpoint in earlier.items() if endpoint in self._allowed]

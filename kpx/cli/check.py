@@ -8,8 +8,8 @@ from typing import get_args
 import click
 
 from kpx.cli import output as out
-from kpx.cli.looking import looking, namespace_option, output_option, read, viewpoint
 from kpx.cli.options import MORE_FLAGS, with_settings
+from kpx.cli.readonly import find_inputs, namespace_option, output_option, read, read_only_command
 from kpx.cli.sources import files_option
 from kpx.config.settings import Settings
 from kpx.diagnose.report import Check
@@ -52,9 +52,9 @@ def command(
     """
     from kpx.diagnose.check import check
 
-    with looking():
-        scene = read(viewpoint(settings, files, for_findings=True), namespace)
-    report = check(scene, namespace, ignore)
+    with read_only_command():
+        desired = read(find_inputs(settings, files, for_findings=True), namespace)
+    report = check(desired, namespace, ignore)
     out.show(report, output, _print)
     sys.exit(1 if any(finding.severity == "error" for finding in report.findings) else 0)
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import click
 
 from kpx.cli import output as out
-from kpx.cli.looking import looking, output_option, read, viewpoint
 from kpx.cli.options import MORE_FLAGS, with_settings
+from kpx.cli.readonly import find_inputs, output_option, read, read_only_command
 from kpx.cli.sources import files_option
 from kpx.config.settings import Settings
 from kpx.diagnose.report import Diff
@@ -33,13 +33,13 @@ def command(settings: Settings, files: Sequence[str], output: str) -> None:
     """
     from kpx.diagnose.diff import diff
 
-    with looking():
-        view = viewpoint(settings, files, here=True)
-        report = diff(read(view))
-        if not report.equal and view.daemon_pid and not files:
+    with read_only_command():
+        inputs = find_inputs(settings, files, here=True)
+        report = diff(read(inputs))
+        if not report.equal and inputs.daemon_pid and not files:
             # The cluster and the kernel are read at different moments, and a change may fall between them.
             time.sleep(_SETTLE)
-            report = diff(read(view), report)
+            report = diff(read(inputs), report)
     out.show(report, output, _print)
     sys.exit(0 if report.equal else 1)
 

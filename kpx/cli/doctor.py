@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import click
 
 from kpx.cli import output as out
-from kpx.cli.looking import looking, output_option, viewpoint
 from kpx.cli.options import MORE_FLAGS, with_settings
+from kpx.cli.readonly import find_inputs, output_option, read_only_command
 from kpx.config.settings import Settings
 from kpx.diagnose.report import Diagnosis
 
@@ -27,8 +27,8 @@ def command(settings: Settings, output: str) -> None:
     """
     from kpx.diagnose.doctor.run import diagnose
 
-    with looking():
-        report = diagnose(viewpoint(settings, here=True))
+    with read_only_command():
+        report = diagnose(find_inputs(settings, here=True))
     out.show(report, output, _print)
     sys.exit(1 if any(result.status == "error" for result in report.results) else 0)
 

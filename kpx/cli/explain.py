@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import click
 
 from kpx.cli import output as out
-from kpx.cli.looking import looking, output_option, read, viewpoint
 from kpx.cli.options import MORE_FLAGS, with_settings
+from kpx.cli.readonly import find_inputs, output_option, read, read_only_command
 from kpx.cli.sources import files_option
 from kpx.config.settings import Settings
 from kpx.diagnose.report import Backend, Counters, Explanation, Path, Route
@@ -61,10 +61,10 @@ def command(
     from kpx.diagnose.question import Name, parse_source, parse_target
 
     question, client = parse_target(target, namespace), None if source is None else parse_source(source)
-    with looking():
-        view = viewpoint(settings, files, for_findings=True)
-        scene = read(view, question.namespace if isinstance(question, Name) else None)
-        report = explain(scene, question, client)
+    with read_only_command():
+        inputs = find_inputs(settings, files, for_findings=True)
+        desired = read(inputs, question.namespace if isinstance(question, Name) else None)
+        report = explain(desired, question, client)
     out.show(report, output, _print)
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import click
 
 from kpx.cli import output as out
-from kpx.cli.looking import looking, namespace_option, output_option, read, viewpoint
 from kpx.cli.options import MORE_FLAGS, with_settings
+from kpx.cli.readonly import find_inputs, namespace_option, output_option, read, read_only_command
 from kpx.cli.sources import files_option
 from kpx.config.settings import Settings
 from kpx.diagnose.report import Listing
@@ -28,9 +28,9 @@ def command(settings: Settings, files: Sequence[str], namespace: str | None, out
     """
     from kpx.diagnose.listing import listing
 
-    with looking():
-        scene = read(viewpoint(settings, files), namespace)
-    out.show(listing(scene, namespace), output, _print)
+    with read_only_command():
+        desired = read(find_inputs(settings, files), namespace)
+    out.show(listing(desired, namespace), output, _print)
 
 
 def _print(report: Listing) -> None:

@@ -7,7 +7,7 @@ import yaml
 
 from kpx.config import values
 from kpx.config.table import BY_FIELD
-from kpx.documents.source import Source, read_file
+from kpx.documents.source import TextFile, read_file
 from kpx.documents.tree import Document
 from kpx.errors import InputError
 from kpx.text import printable
@@ -26,7 +26,7 @@ class ConfigFile:
     def __init__(self, path: str) -> None:
         self.data = read_file(path, MAX_BYTES)
         self.given: dict[str, Any] = {}
-        self._source = Source(path, self.data)
+        self._source = TextFile(path, self.data)
         self._document = document = self._find()
         self.warnings = [
             f"{path}:{line}: {key} is given again; the last counts" for key, line in document.repeated

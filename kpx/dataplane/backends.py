@@ -7,7 +7,7 @@ from kpx.dataplane.addresses import ipvs_link
 from kpx.dataplane.interface import Dataplane, Source
 from kpx.dataplane.nftables.backend import Nftables
 from kpx.dataplane.nftables.kernel import Kernel
-from kpx.dataplane.nftables.layout import IP, LEDGER_TABLE, TABLE, versioned
+from kpx.dataplane.nftables.layout import IP, IPVS_TABLE, TABLE, versioned
 from kpx.dataplane.nftables.marker import read_marker
 from kpx.dataplane.nftables.messages import Table
 from kpx.dataplane.nftables.writer import delete_tables
@@ -26,7 +26,7 @@ def for_reading(settings: Settings, source: Source = "cluster") -> Dataplane:
 def for_writing(settings: Settings, source: Source) -> Dataplane:
     """Hold the node lock first."""
     inherits = settings.remove_kube_proxy_rules and ipvs_link() is not None
-    if settings.mode == "nftables" and (inherits or _present(LEDGER_TABLE)):
+    if settings.mode == "nftables" and (inherits or _present(IPVS_TABLE)):
         from kpx.dataplane.ipvs.backend import Ipvs
 
         dataplane: Dataplane = Ipvs(source, settings)  # in this mode it only drains what IPVS still holds
@@ -55,11 +55,11 @@ def _present(name: str) -> list[Table]:
 def remove_all(settings: Settings) -> list[str]:
     """Returns a line for each thing removed."""
     removed = []
-    if ledgers := _present(LEDGER_TABLE):
+    if ipvs_tables := _present(IPVS_TABLE):
         from kpx.dataplane.ipvs.cleanup import remove_ipvs
 
         removed += remove_ipvs(settings)
-    tables = _present(TABLE) + ledgers
+    tables = _present(TABLE) + ipvs_tables
     with Kernel() as kernel:
         delete_tables(kernel, tables)
     return removed + [f"table {IP[table.family]} {table.name}" for table in tables]

@@ -4,10 +4,10 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
+from kpx.diagnose.desired import DesiredState
 from kpx.diagnose.endpoints import endpoint_findings, unroutable
+from kpx.diagnose.orphans import orphan_findings
 from kpx.diagnose.report import Check, Problem
-from kpx.diagnose.scene import Scene
-from kpx.diagnose.strays import stray_findings
 from kpx.kube.objects import Service
 from kpx.net import FAMILIES, family_of, parse_address
 from kpx.plan.findings import Finding
@@ -21,39 +21,41 @@ _NEVER_ASSIGNED = {4: parse_address("0.128.0.0"), 6: parse_address("100::")}
 _CAUSES = ("port-", "slice-", "fqdn-slice", "address-family-mismatch")
 
 
-def check(scene: Scene, namespace: str | None, ignored: Collection[str]) -> Check:
+def check(desired: DesiredState, namespace: str | None, ignored: Collection[str]) -> Check:
     def within(name: str | None) -> bool:
         return namespace is None or (name or "").startswith(f"{namespace}/")
 
-    found = [f for f in all_findings(scene) if f.code not in ignored and (within(f.id) or within(f.service))]
-    services = sum(map(within, scene.model.store.services))
-    context = scene.context
+    found = [
+        f for f in all_findings(desired) if f.code not in ignored and (within(f.id) or within(f.service))
+    ]
+    services = sum(map(within, desired.model.store.services))
+    context = desired.context
     if namespace is not None and not services:  # a misspelt namespace would pass in silence
-        known = some(sorted({name.partition("/")[0] for name in scene.model.store.services}))
+        known = some(sorted({name.partition("/")[0] for name in desired.model.store.services}))
         note = f"Namespace {namespace} has no Service." + (f" These have: {known}." if known else "")
         context = replace(context, notes=[*context.notes, note])
     return Check(context=context, services=services, findings=list(map(Problem.of, found)))
 
 
-def all_findings(scene: Scene) -> list[Finding]:
-    model = _as_applied(scene)
+def all_findings(desired: DesiredState) -> list[Finding]:
+    model = _as_applied(desired)
     served = [s for _, s in sorted(model.store.services.items()) if not skip_reason(s, model.view)]
-    found = [*model.findings(), *stray_findings(model.store, served, scene.hidden)]
-    found += map(unroutable, scene.bad_endpoints)
+    found = [*model.findings(), *orphan_findings(model.store, served, desired.hidden)]
+    found += map(unroutable, desired.bad_endpoints)
     explained = {f.service for f in found if f.severity == "error" and f.code.startswith(_CAUSES)}
-    owners = {ip: service.id for service in scene.snapshot.services for ip in service.cluster_ips}
+    owners = {ip: service.id for service in desired.snapshot.services for ip in service.cluster_ips}
     for service in served:
-        found += endpoint_findings(model, scene.context, service, owners, service.id in explained)
+        found += endpoint_findings(model, desired.context, service, owners, service.id in explained)
     return sorted(dict.fromkeys(found), key=lambda f: (_ORDER[f.severity], f.id, f.code, f.cause))
 
 
-def _as_applied(scene: Scene) -> Model:
+def _as_applied(desired: DesiredState) -> Model:
     """Plans Services that have no clusterIP yet as if a cluster had assigned one, so that clashes show."""
-    model, services = scene.model, scene.snapshot.services
+    model, services = desired.model, desired.snapshot.services
     if all(s.cluster_ips or skip_reason(s, model.view) for s in services):
         return model
     assigned = [s if s.cluster_ips else _assign(model, s, n) for n, s in enumerate(services)]
-    return Model.of(model.settings, replace(scene.snapshot, services=assigned), model.host)
+    return Model.of(model.settings, replace(desired.snapshot, services=assigned), model.host)
 
 
 def _assign(model: Model, service: Service, number: int) -> Service:

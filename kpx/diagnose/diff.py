@@ -3,13 +3,13 @@
 from contextlib import closing
 
 from kpx.dataplane import backends
+from kpx.diagnose.desired import DesiredState
 from kpx.diagnose.report import Destination, Diff, Mismatch
-from kpx.diagnose.scene import Scene
 
 
-def diff(scene: Scene, earlier: Diff | None = None) -> Diff:
+def diff(desired: DesiredState, earlier: Diff | None = None) -> Diff:
     """With `earlier`, only what differed then as well."""
-    model = scene.model
+    model = desired.model
     with closing(backends.for_reading(model.settings)) as dataplane:
         found = dataplane.compare(model.rules, model.frontends)
     rows = [
@@ -19,4 +19,4 @@ def diff(scene: Scene, earlier: Diff | None = None) -> Diff:
     if earlier:
         before = {str(row.destination) for row in earlier.differences}
         rows = [row for row in rows if str(row.destination) in before]
-    return Diff(context=scene.context, equal=not rows, frontends=len(model.frontends), differences=rows)
+    return Diff(context=desired.context, equal=not rows, frontends=len(model.frontends), differences=rows)

@@ -11,6 +11,7 @@ from kpx.dataplane.nftables.marker import node_marker
 from kpx.diagnose import unmatched
 from kpx.diagnose.check import all_findings
 from kpx.diagnose.clients import KINDS, Client, client_at, typical
+from kpx.diagnose.desired import DesiredState
 from kpx.diagnose.listing import claims_of, unplanned
 from kpx.diagnose.question import Name, find_service
 from kpx.diagnose.report import (
@@ -24,14 +25,13 @@ from kpx.diagnose.report import (
     Route,
     Skipped,
 )
-from kpx.diagnose.scene import Scene
 from kpx.diagnose.trace import match, trace
 from kpx.errors import InputError, KpxError
 from kpx.frontend import Frontend, Key, Kind
 from kpx.kube.objects import Service
 from kpx.net import ANY, family_of, format_address, split_target
 
-Source = ClientKind | bytes | None
+ClientSpec = ClientKind | bytes | None
 _CHANGES = {
     "missing": "it lacks this frontend",
     "extra": "it has a frontend here, and should not",
@@ -39,8 +39,8 @@ _CHANGES = {
 }
 
 
-def explain(scene: Scene, target: Key | Name, source: Source) -> Explanation:
-    model = scene.model
+def explain(desired: DesiredState, target: Key | Name, source: ClientSpec) -> Explanation:
+    model = desired.model
     asked = find_service(model.store, target) if isinstance(target, Name) else None
     keys = [claim.key for claim in claims_of(model, asked)] if asked else []
     if isinstance(target, Key):
@@ -51,68 +51,73 @@ def explain(scene: Scene, target: Key | Name, source: Source) -> Explanation:
         if not keys:
             raise InputError(f"--from is an IPv{family_of(source)} address, and the destination is not")
     with closing(backends.for_reading(model.settings)) as dataplane:
-        kernel = _Kernel(scene, dataplane) if keys else None
-        routes = [_route(scene, dataplane, kernel, key, source, asked) for key in keys if kernel]
+        kernel = _Kernel(desired, dataplane) if keys else None
+        routes = [_route(desired, dataplane, kernel, key, source, asked) for key in keys if kernel]
     services = {asked.id} if asked else {route.service for route in routes if route.service}
     reason = unplanned(model, asked) if asked else None
     return Explanation(
-        context=scene.context,
+        context=desired.context,
         client=format_address(source) if isinstance(source, bytes) else source,
         skipped=Skipped(asked.id, reason) if asked and reason else None,
         routes=routes,
-        findings=[Problem.of(f) for f in all_findings(scene) if f.service in services],
+        findings=[Problem.of(f) for f in all_findings(desired) if f.service in services],
     )
 
 
 def _route(
-    scene: Scene, dataplane: Dataplane, kernel: "_Kernel", key: Key, source: Source, asked: Service | None
+    desired: DesiredState,
+    dataplane: Dataplane,
+    kernel: "_Kernel",
+    key: Key,
+    source: ClientSpec,
+    asked: Service | None,
 ) -> Route:
     paths: list[Path] = []
-    for client in _clients(scene, key, source):
-        path = trace(scene, dataplane, key, client)
+    for client in _clients(desired, key, source):
+        path = trace(desired, dataplane, key, client)
         if same := next((p for p in paths if replace(p, clients=path.clients) == path), None):
             same.clients += path.clients
         else:
             paths.append(path)
-    frontend, destination = match(scene.model, key), Destination.of(key)
+    frontend, destination = match(desired.model, key), Destination.of(key)
     if frontend is None:
-        owner = asked or unmatched.owner(scene, key)
+        owner = asked or unmatched.owner(desired, key)
         return Route(destination, owner.id if owner else None, None, None, [], paths, kernel.state(key))
     return Route(
         destination,
         frontend.service,
         frontend.kind.name,
         frontend.port_name,
-        list(_notes(scene, frontend)),
+        list(_notes(desired, frontend)),
         paths,
         kernel.state(frontend.key),
         kernel.traffic(frontend),
     )
 
 
-def _clients(scene: Scene, key: Key, source: Source) -> list[Client]:
+def _clients(desired: DesiredState, key: Key, source: ClientSpec) -> list[Client]:
     if isinstance(source, bytes):
-        return [client_at(scene, source)]
-    return [typical(scene, kind, key.family) for kind in KINDS if source in (None, kind)]
+        return [client_at(desired, source)]
+    return [typical(desired, kind, key.family) for kind in KINDS if source in (None, kind)]
 
 
-def _notes(scene: Scene, frontend: Frontend) -> Iterator[str]:
+def _notes(desired: DesiredState, frontend: Frontend) -> Iterator[str]:
     if frontend.kind == Kind.NodePort:
-        key, rules = frontend.key, scene.model.rules
+        key, rules = frontend.key, desired.model.rules
         if addresses := [format_address(a) for a in rules.node_port_addresses if family_of(a) == key.family]:
             yield f"it answers on {', '.join(addresses)}"
-        elif scene.on_node or scene.snapshot.node:
+        elif desired.on_node or desired.snapshot.node:
             yield f"it answers nowhere: no IPv{key.family} address of the node fits --nodeport-addresses"
-    for name, plan in scene.model.plans.items():
-        if name != frontend.service and any(rival.key == frontend.key for rival in plan.frontends):
+    for name, plan in desired.model.plans.items():
+        if name != frontend.service and any(claimant.key == frontend.key for claimant in plan.frontends):
             yield f"Service {name} claims it too, and loses"
 
 
 class _Kernel:
     """What this node really holds, when that can be read and is meant to match."""
 
-    def __init__(self, scene: Scene, dataplane: Dataplane) -> None:
-        self._scene, self._dataplane = scene, dataplane
+    def __init__(self, desired: DesiredState, dataplane: Dataplane) -> None:
+        self._desired, self._dataplane = desired, dataplane
         self._differences: list[Difference] = []
         try:
             self._unread = self._read()
@@ -120,12 +125,12 @@ class _Kernel:
             self._unread = str(error)
 
     def _read(self) -> str | None:
-        scene = self._scene
-        if not scene.on_node:
+        desired = self._desired
+        if not desired.on_node:
             return "this machine is not the node"
-        if scene.context.source == "files" and (marker := node_marker()) and marker.source != "files":
+        if desired.context.source == "files" and (marker := node_marker()) and marker.source != "files":
             return "its rules came from a cluster, not from files"
-        self._differences = self._dataplane.compare(scene.model.rules, scene.model.frontends)
+        self._differences = self._dataplane.compare(desired.model.rules, desired.model.frontends)
         return None
 
     def state(self, key: Key) -> KernelState:
@@ -133,8 +138,8 @@ class _Kernel:
             return KernelState("unread", [self._unread])
         keys = {None, key}
         if (
-            key not in self._scene.model.frontends
-            and key.address in self._scene.model.rules.node_port_addresses
+            key not in self._desired.model.frontends
+            and key.address in self._desired.model.rules.node_port_addresses
         ):
             keys.add(key._replace(address=ANY[key.family]))
         found = [d for d in self._differences if d.key in keys]
@@ -142,7 +147,7 @@ class _Kernel:
         return KernelState("differs" if details else "agrees", details)
 
     def traffic(self, frontend: Frontend) -> list[Counters]:
-        model = self._scene.model
+        model = self._desired.model
         if self._unread or not (model.rules.count_traffic or model.settings.mode == "ipvs"):
             return []
         rows = []

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from kpx.diagnose.desired import DesiredState
 from kpx.diagnose.report import Destination, Listing, Row, Skipped, State
-from kpx.diagnose.scene import Scene
 from kpx.frontend import Frontend, Key, Kind
 from kpx.kube.objects import Service
 from kpx.net import format_target
@@ -37,33 +37,33 @@ def unplanned(model: Model, service: Service) -> str | None:
     return "its IP family is switched off on this node" if service.cluster_ips else "it has no clusterIP yet"
 
 
-def listing(scene: Scene, namespace: str | None) -> Listing:
-    model, rows, skipped = scene.model, [], []
+def listing(desired: DesiredState, namespace: str | None) -> Listing:
+    model, rows, skipped = desired.model, [], []
     for name, service in sorted(model.store.services.items()):
         if namespace in (None, name.partition("/")[0]):
-            rows += [_row(scene, name, claim) for claim in claims_of(model, service)]
+            rows += [_row(desired, name, claim) for claim in claims_of(model, service)]
             if reason := unplanned(model, service):
                 skipped.append(Skipped(name, reason))
-    for broken in scene.snapshot.unusable:
+    for broken in desired.snapshot.unusable:
         if broken.kind == "Service" and namespace in (None, broken.id.partition("/")[0]):
             skipped.append(Skipped(broken.id, f"it cannot be read: {broken.reason}"))
-    return Listing(context=scene.context, frontends=rows, skipped=skipped)
+    return Listing(context=desired.context, frontends=rows, skipped=skipped)
 
 
-def _row(scene: Scene, service: str, claim: Claim) -> Row:
+def _row(desired: DesiredState, service: str, claim: Claim) -> Row:
     row = Row(service, claim.port_name, claim.kind.name, Destination.of(claim.key), "not-captured", None, [])
-    winner = scene.model.frontends.get(claim.key)
+    winner = desired.model.frontends.get(claim.key)
     if winner and winner.service == service:
-        row.state, row.pool = _state(scene, winner), winner.pool.scope
+        row.state, row.pool = _state(desired, winner), winner.pool.scope
         row.endpoints = list(map(format_target, winner.pool.targets))
     elif winner:
         row.state = "contested"
     return row
 
 
-def _state(scene: Scene, frontend: Frontend) -> State:
+def _state(desired: DesiredState, frontend: Frontend) -> State:
     if frontend.reject:
         return "rejects"
-    if frontend.pool.scope == "local" and not scene.context.node:
+    if frontend.pool.scope == "local" and not desired.context.node:
         return "per-node"
     return "ok" if frontend.pool.targets else "drops"

@@ -3,8 +3,8 @@
 from kpx.dataplane.interface import Dataplane
 from kpx.diagnose import unmatched
 from kpx.diagnose.clients import Client, in_pod_range, node_addresses
+from kpx.diagnose.desired import DesiredState
 from kpx.diagnose.report import Backend, Path, Step, Verdict
-from kpx.diagnose.scene import Scene
 from kpx.frontend import Frontend, Key, Kind, Pool, frontend_for
 from kpx.net import format_address, split_target
 from kpx.plan.endpoints import Candidates
@@ -17,11 +17,11 @@ def match(model: Model, key: Key) -> Frontend | None:
     return frontend_for(key, model.frontends, model.rules.node_port_addresses)
 
 
-def trace(scene: Scene, dataplane: Dataplane, key: Key, client: Client) -> Path:
-    frontend = match(scene.model, key)
+def trace(desired: DesiredState, dataplane: Dataplane, key: Key, client: Client) -> Path:
+    frontend = match(desired.model, key)
     if frontend is None:
-        return unmatched.path(scene, key, client)
-    return _Trace(scene, dataplane, frontend, client).path()
+        return unmatched.path(desired, key, client)
+    return _Trace(desired, dataplane, frontend, client).path()
 
 
 def _candidates(model: Model, frontend: Frontend) -> Candidates:
@@ -30,10 +30,12 @@ def _candidates(model: Model, frontend: Frontend) -> Candidates:
 
 
 class _Trace:
-    def __init__(self, scene: Scene, dataplane: Dataplane, frontend: Frontend, client: Client) -> None:
-        self.scene, self.model, self.dataplane = scene, scene.model, dataplane
+    def __init__(
+        self, desired: DesiredState, dataplane: Dataplane, frontend: Frontend, client: Client
+    ) -> None:
+        self.desired, self.model, self.dataplane = desired, desired.model, dataplane
         self.frontend, self.client = frontend, client
-        self.found = _candidates(scene.model, frontend)
+        self.found = _candidates(desired.model, frontend)
         self.steps: list[Step] = []
 
     def path(self) -> Path:
@@ -51,7 +53,7 @@ class _Trace:
         if self.frontend.reject:
             none = "no endpoint is usable" if endpoints else "this port has no endpoints"
             path = self._end("reject", "no-endpoints", none)
-        elif pool.scope == "local" and not self.scene.context.node:
+        elif pool.scope == "local" and not self.desired.context.node:
             return self._end(
                 "per-node", "local-policy", "the policy is Local: name one with --hostname-override"
             )
@@ -91,7 +93,7 @@ class _Trace:
             return frontend.inside_pool
         text = f"{field} is Cluster: any endpoint may be used"
         if frontend.pool.scope == "local":
-            text = f"{field} is Local: only endpoints on {self.scene.context.node or 'the node'} are used"
+            text = f"{field} is Local: only endpoints on {self.desired.context.node or 'the node'} are used"
         if frontend.inside_pool is not None and client.kind == "pod":
             text += "; this pod counts as outside (see --cluster-cidr and --detect-local-mode)"
         self.steps.append(Step("policy", text))
@@ -120,7 +122,7 @@ class _Trace:
     def _endpoints(self, pool: Pool, masquerade: bool) -> list[Backend]:
         found = self.found
         shares = self.dataplane.shares(self.model.rules, self.frontend, pool) if pool.targets else {}
-        used, own, rows = set(pool.targets), node_addresses(self.scene), []
+        used, own, rows = set(pool.targets), node_addresses(self.desired), []
         for target, reason in sorted(found.reasons(pool.scope).items()):
             address, port = split_target(target)
             hidden = masquerade
@@ -160,9 +162,9 @@ class _Trace:
     def _way_back(self, pool: Pool, masquerade: bool) -> None:
         if masquerade or self.client.kind != "pod":
             return
-        found, own = self.found, node_addresses(self.scene)
+        found, own = self.found, node_addresses(self.desired)
         placeless = [target[:-2] for target in pool.targets if not found.endpoints[target].node]
-        outside = [a for a in placeless if a not in own and not in_pod_range(self.scene, a)]
+        outside = [a for a in placeless if a not in own and not in_pod_range(self.desired, a)]
         if outside:
             text = (
                 f"an endpoint outside the cluster ({some(map(format_address, outside), 3)}) needs a route "
@@ -172,7 +174,7 @@ class _Trace:
 
     def _deliver(self, pool: Pool) -> Path:
         """A packet is translated once, so an endpoint that is itself a Service address is a dead end."""
-        fates = {t: unmatched.stopped(self.scene, t[:-2], self.client) for t in pool.targets}
+        fates = {t: unmatched.stopped(self.desired, t[:-2], self.client) for t in pool.targets}
         if dead := [t for t, fate in fates.items() if fate]:
             text = f"a Service address cannot be an endpoint: {some(format_address(t[:-2]) for t in dead)}"
             if len(dead) == len(fates):

@@ -1,50 +1,50 @@
 """What becomes of a packet that no frontend takes, and why none does."""
 
 from kpx.diagnose.clients import Client, node_addresses
+from kpx.diagnose.desired import DesiredState
 from kpx.diagnose.listing import unplanned
 from kpx.diagnose.report import Path, Verdict
-from kpx.diagnose.scene import Scene
 from kpx.frontend import Key
 from kpx.kube.objects import Service
 from kpx.net import ANY, PROTOCOL_NAMES, TCP, format_address, is_loopback, make_target
 from kpx.text import some
 
 
-def stopped(scene: Scene, address: bytes, client: Client) -> Verdict | None:
+def stopped(desired: DesiredState, address: bytes, client: Client) -> Verdict | None:
     """The filter after DNAT, which sees what the node forwards or sends."""
-    if client.kind != "node" and address in scene.model.rules.host_addresses:
+    if client.kind != "node" and address in desired.model.rules.host_addresses:
         return None
-    if address in scene.cluster_ips:
+    if address in desired.cluster_ips:
         return "reject"
-    return "drop" if any(cidr.covers(address) for cidr in scene.model.rules.service_cidrs) else None
+    return "drop" if any(cidr.covers(address) for cidr in desired.model.rules.service_cidrs) else None
 
 
-def owner(scene: Scene, key: Key) -> Service | None:
+def owner(desired: DesiredState, key: Key) -> Service | None:
     """The Service that names the address, preferably with the port."""
     named = [
         service
-        for _, service in sorted(scene.model.store.services.items())
+        for _, service in sorted(desired.model.store.services.items())
         if key.address in (*service.cluster_ips, *service.external_ips, *(i.address for i in service.ingress))
     ]
     return next((service for service in named if _has_port(service, key)), named[0] if named else None)
 
 
-def path(scene: Scene, key: Key, client: Client) -> Path:
-    verdict = stopped(scene, key.address, client)
-    to_api = key.protocol == TCP and make_target(key.address, key.port) in scene.model.rules.api_servers
-    if key.family not in scene.model.rules.families:
+def path(desired: DesiredState, key: Key, client: Client) -> Path:
+    verdict = stopped(desired, key.address, client)
+    to_api = key.protocol == TCP and make_target(key.address, key.port) in desired.model.rules.api_servers
+    if key.family not in desired.model.rules.families:
         return Path([client.kind], "pass", "family-disabled", f"IPv{key.family} is switched off on this node")
     if to_api and (client.kind == "node" or not verdict):
         return Path([client.kind], "pass", "api-server", "kpx itself reaches the API server there")
-    return Path([client.kind], verdict or "pass", *_why(scene, key, verdict))
+    return Path([client.kind], verdict or "pass", *_why(desired, key, verdict))
 
 
 def _has_port(service: Service, key: Key) -> bool:
     return any((port.protocol, port.port) == key[1:] for port in service.ports)
 
 
-def _why(scene: Scene, key: Key, verdict: Verdict | None) -> tuple[str, str]:
-    service, model = owner(scene, key), scene.model
+def _why(desired: DesiredState, key: Key, verdict: Verdict | None) -> tuple[str, str]:
+    service, model = owner(desired, key), desired.model
     if service and (reason := unplanned(model, service)):
         return "not-served", f"kpx leaves Service {service.id} alone: {reason}"
     if service and any(i.address == key.address and i.proxied for i in service.ingress):
@@ -65,7 +65,7 @@ def _why(scene: Scene, key: Key, verdict: Verdict | None) -> tuple[str, str]:
         return "no-such-port", f"Service {service.id} has no such port, only {ports}"
     if verdict:
         return "unallocated", "the address is in a ServiceCIDR, and no Service has it"
-    if key.is_node_port or key.address in node_addresses(scene):
+    if key.is_node_port or key.address in node_addresses(desired):
         for name, other in sorted(model.store.services.items()):
             has_it = any((port.protocol, port.node_port) == key[1:] for port in other.ports)
             if has_it and (reason := unplanned(model, other)):

@@ -44,7 +44,7 @@ def read_stream(stream: BinaryIO, name: str, limit: int) -> bytes:
     return data
 
 
-class Source:
+class TextFile:
     def __init__(self, name: str, data: bytes) -> None:
         self.name = name
         encoding = _encoding(data)

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
-from kpx.documents.source import Source, read_file
+from kpx.documents.source import TextFile, read_file
 from kpx.errors import InputError, KpxError
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
@@ -132,7 +132,7 @@ def _anchor(section: Struct, directory: str, *fields: str) -> None:
 
 
 def _read(path: Path) -> _File:
-    source = Source(str(path), read_file(str(path), MAX_FILE_BYTES))
+    source = TextFile(str(path), read_file(str(path), MAX_FILE_BYTES))
     document = next(source.documents(), None)
     try:
         return msgspec.convert(document.value if document else {}, _File)

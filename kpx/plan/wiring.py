@@ -85,10 +85,9 @@ def address_findings(service: Service) -> Iterator[Finding]:
         yield about(service, "invalid-value", "error", f"{problem}, so it is left out.", "Correct it.")
     if service.external_ips and service.cluster_ips:
         families = set(map(family_of, service.cluster_ips))
-        if strays := [a for a in service.external_ips if family_of(a) not in families]:
-            cause = (
-                f"externalIP {some(map(format_address, strays))} is ignored: the Service lacks that family."
-            )
+        if ignored := [a for a in service.external_ips if family_of(a) not in families]:
+            listed = some(map(format_address, ignored))
+            cause = f"externalIP {listed} is ignored: the Service lacks that family."
             fix = "Remove the address, or make the Service dual-stack."
             yield about(service, "external-ip-family", "warning", cause, fix)
     if service.source_ranges:

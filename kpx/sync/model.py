@@ -108,21 +108,23 @@ class Model:
         self._note(name, new.findings, delta)
 
     def _settle(self, key: Key, delta: Delta) -> None:
-        rivals = self._claims.get(key, ())
-        if not rivals:
+        claimants = self._claims.get(key, ())
+        if not claimants:
             self._claims.pop(key, None)
         services, old = self.store.services, self.frontends.get(key)
         findings: list[Finding] = []
         if key in self._api_keys:
-            findings = [claims.api_claim(f, services[f.service]) for f in rivals if not claims.fronts_api(f)]
-            rivals = tuple([f for f in rivals if claims.fronts_api(f) and f.pool.targets])
+            findings = [
+                claims.api_claim(f, services[f.service]) for f in claimants if not claims.fronts_api(f)
+            ]
+            claimants = tuple([f for f in claimants if claims.fronts_api(f) and f.pool.targets])
             # An API server takes itself out of its Service as it stops. Without these rules kpx
             # would never hear of its return.
-            if not rivals and old and claims.fronts_api(old):
-                rivals = (old,)
-        winner = rivals[0] if rivals else None
-        if len(rivals) > 1:
-            winner, *losers = sorted(rivals, key=lambda f: claims.precedence(f, services[f.service]))
+            if not claimants and old and claims.fronts_api(old):
+                claimants = (old,)
+        winner = claimants[0] if claimants else None
+        if len(claimants) > 1:
+            winner, *losers = sorted(claimants, key=lambda f: claims.precedence(f, services[f.service]))
             findings += [claims.lost_claim(f, services[f.service], winner) for f in losers]
         self._note(key, tuple(findings), delta)
         if winner != old:

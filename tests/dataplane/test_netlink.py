@@ -61,7 +61,7 @@ def test_no_parser_raises_on_garbage(data):
     assert isinstance(addresses.parse(data), addresses.LinkAddress)
     assert isinstance(control.parse_real(data, 4).stats, control.Stats)
     assert isinstance(control.parse_service(data), control.Listing | None)
-    assert isinstance(delivery.parse_route(data), delivery.Route | None)
+    assert isinstance(delivery.parse_route(data), delivery.LocalRoute | None)
     assert isinstance(delivery.parse_rule(data), delivery.Rule | None)
     for size in (4, 16):
         flow = conntrack.parse_flow(data, size)

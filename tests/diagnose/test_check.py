@@ -7,7 +7,7 @@ import pytest
 from e2e.lab.objects import endpoint, endpoint_slice, node, service
 from kpx.config.settings import Settings
 from kpx.diagnose.check import all_findings
-from kpx.diagnose.scene import Scene, Viewpoint
+from kpx.diagnose.desired import DesiredState, Inputs
 from kpx.kube.objects import Endpoint, Service, ServicePort, Slice, SlicePort, Snapshot
 from kpx.net import TCP, parse_address
 from kpx.plan.findings import Code
@@ -158,8 +158,8 @@ def test_an_endpoint_that_an_api_server_should_have_refused_is_found(address):
     part = Slice(
         "a/db-1", db.id, ports=(SlicePort("", TCP, 80),), endpoints=(Endpoint(parse_address(address)),)
     )
-    scene = Scene.of(Viewpoint(Settings("n1")), Snapshot([db], [part]))
-    assert [finding.code for finding in all_findings(scene)] == ["endpoint-unroutable"]
+    desired = DesiredState.of(Inputs(Settings("n1")), Snapshot([db], [part]))
+    assert [finding.code for finding in all_findings(desired)] == ["endpoint-unroutable"]
 
 
 @pytest.mark.parametrize(

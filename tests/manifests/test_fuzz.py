@@ -6,7 +6,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kpx.documents.source import Source
+from kpx.documents.source import TextFile
 from kpx.errors import InputError
 from tests.manifests.samples import BOTH, ENDPOINTS, LIST, OBJECTS
 
@@ -91,4 +91,4 @@ values = st.recursive(
 def test_json_and_quoted_yaml_give_back_what_was_written(value):
     document = {"items": value}
     for text in (json.dumps(document), yaml.safe_dump(document, default_style='"')):
-        assert [found.value for found in Source("f", text.encode()).documents()] == [document]
+        assert [found.value for found in TextFile("f", text.encode()).documents()] == [document]

@@ -7,7 +7,7 @@ import yaml
 from msgspec.structs import replace
 
 from kpx.config.load import default_node_name
-from kpx.documents.source import Source
+from kpx.documents.source import TextFile
 from kpx.errors import InputError
 from kpx.kube.manifests import files, read_manifests
 from kpx.net import format_address
@@ -40,7 +40,7 @@ FORMS = {
     "powershell": BOTH.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 with no mark": BOTH.encode("utf-16-be"),
     "joined with cat": SERVICE.encode("utf-8-sig") + ("---\n" + SLICE).encode("utf-8-sig"),
-    "helm": f"---\n# Source: a.yaml\n---\n# Source: b.yaml\n{SERVICE}---\n\n---\n{SLICE}...\n",
+    "helm": f"---\n# TextFile: a.yaml\n---\n# TextFile: b.yaml\n{SERVICE}---\n\n---\n{SLICE}...\n",
     "other kinds": BOTH + "---\n{kind: ServiceAccount, apiVersion: v1}\n---\n{kind: PodList, items: null}",
     "knative": BOTH + "---\n" + SERVICE.replace("v1", "serving.knative.dev/v1").replace("db", "fn"),
     "given twice": BOTH + "---\n" + BOTH,
@@ -89,7 +89,7 @@ def test_each_object_knows_its_first_line(read, form, first):
     ],
 )
 def test_unquoted_values_have_the_types_that_kubectl_gives_them(text, value):
-    (document,) = Source("f", f"a: {text}".encode()).documents()
+    (document,) = TextFile("f", f"a: {text}".encode()).documents()
     assert (document.value["a"], type(document.value["a"])) == (value, type(value))
 
 

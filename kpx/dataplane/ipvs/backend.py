@@ -8,13 +8,13 @@ from kpx.config.settings import Settings
 from kpx.dataplane.interface import Changes, Difference, Outcome, Source, TargetTraffic
 from kpx.dataplane.ipvs import views
 from kpx.dataplane.ipvs.control import Control
-from kpx.dataplane.ipvs.estate import Estate
 from kpx.dataplane.ipvs.link import ensure_link, remove_link_if_bare
 from kpx.dataplane.ipvs.policy import Policy
 from kpx.dataplane.ipvs.prepare import check_scheduler, prepare_node
-from kpx.dataplane.ipvs.rival import kube_proxy_uses_ipvs
+from kpx.dataplane.ipvs.resources import Resources
 from kpx.dataplane.nftables.backend import Nftables
 from kpx.dataplane.nftables.writer import live_keys
+from kpx.dataplane.takeover.detect import kube_proxy_uses_ipvs
 from kpx.errors import KpxError
 from kpx.frontend import Frontend, Key, NodeRules, Pool, Traffic
 
@@ -28,7 +28,7 @@ class Ipvs:
         self._frontends: dict[Key, Frontend] = {}
         self._rules = NodeRules()
         self._policy = Policy(settings, self._rules)
-        self._estate: Estate | None = None
+        self._resources: Resources | None = None
         self._meter = views.Meter()
         self._stale = True
         self._inherits = False
@@ -51,7 +51,9 @@ class Ipvs:
     def apply(self, rules: NodeRules, changes: Changes) -> Outcome:
         if self._retired:
             return self._nftables.apply(rules, changes)
-        estate = self._estate = self._estate or Estate(self._frontends, self._settings.sync_period)
+        resources = self._resources = self._resources or Resources(
+            self._frontends, self._settings.sync_period
+        )
         frontends, reload = self._frontends, self._stale
         served = {key for key in changes if key in frontends}
         for key, frontend in changes.items():
@@ -65,25 +67,27 @@ class Ipvs:
             self._rules, self._policy = rules, Policy(self._settings, rules)
             served = live_keys(self._nftables.kernel)
             changes = {**changes, **frontends}
-            servers.update(estate.servers.wanted, estate.servers.held)
+            servers.update(resources.servers.wanted, resources.servers.held)
         servers.update(server for key in changes for server in self._policy.server_keys(key))
-        estate.want(servers, self._policy)
+        resources.want(servers, self._policy)
         if reload:
             if self._enabled:
-                prepare_node(estate.servers.channel, self._settings.ipvs)
+                prepare_node(resources.servers.channel, self._settings.ipvs)
                 ensure_link(rules.families)
-            estate.adopt(rules, self._policy, self._inherits)
-            servers.update(estate.servers.held)
-        outcome = self._program(estate, changes, servers, served)
+            resources.adopt(rules, self._policy, self._inherits)
+            servers.update(resources.servers.held)
+        outcome = self._program(resources, changes, servers, served)
         if reload:
-            estate.ledger.listen()
+            resources.ownership.listen()
         self._stale = self._inherits = False
         outcome.reloaded |= reload
         return outcome
 
-    def _program(self, estate: Estate, changes: Changes, servers: set[Key], served: set[Key]) -> Outcome:
+    def _program(
+        self, resources: Resources, changes: Changes, servers: set[Key], served: set[Key]
+    ) -> Outcome:
         """A frontend already `served` gets its server first; a new one gets its source filter first."""
-        policy, wanted, held = self._policy, estate.servers.wanted, estate.servers.held
+        policy, wanted, held = self._policy, resources.servers.wanted, resources.servers.held
         owners = {
             key: owner for key in servers if key in wanted and (owner := policy.owner(key, self._frontends))
         }
@@ -94,13 +98,13 @@ class Ipvs:
             if key in held and held[key].options.scheduler != wanted[key].options.scheduler
         }
         early = {key for key, owner in owners.items() if owner.key in served and owner.key not in standing_in}
-        failed = estate.grow(list(early), policy)
+        failed = resources.grow(list(early), policy)
         plain = standing_in | {owners[key].key for key in failed}
         first = {k: policy.for_nftables(f) if f and k not in plain else f for k, f in changes.items()}
         outcome = self._nftables.apply(self._rules, first | {key: self._frontends[key] for key in plain})
 
         late = [key for key, owner in owners.items() if key not in early and owner.key not in outcome.refused]
-        failed |= estate.grow(late, policy)
+        failed |= resources.grow(late, policy)
         # What IPVS refused stays with nftables until it next changes. It works, so health is not failed.
         for service, reason in {owners[key].service: reason for key, reason in failed.items()}.items():
             log.warning("IPVS refused Service %s (%s), so nftables serves it", service, reason)
@@ -108,42 +112,42 @@ class Ipvs:
         second |= {owners[key].key: owners[key] for key in failed}
         if second:
             outcome.refused |= self._nftables.apply(self._rules, second).refused
-        estate.shrink(servers, policy)
+        resources.shrink(servers, policy)
         return outcome
 
     def tend(self) -> str | None:
-        drift, estate = self._nftables.tend(), self._estate
-        if estate is None or self._stale:
+        drift, resources = self._nftables.tend(), self._resources
+        if resources is None or self._stale:
             return drift
         self._stale = True
-        if own := estate.drift():
+        if own := resources.drift():
             return drift or own
-        estate.drain(self._policy)
+        resources.drain(self._policy)
         self._stale = False
-        self._retire_if_drained(estate)
+        self._retire_if_drained(resources)
         return drift
 
-    def _retire_if_drained(self, estate: Estate) -> None:
-        if self._enabled or estate.servers.held:
+    def _retire_if_drained(self, resources: Resources) -> None:
+        if self._enabled or resources.servers.held:
             return
-        with closing(estate):
-            self._retired, self._estate = True, None
+        with closing(resources):
+            self._retired, self._resources = True, None
             self._frontends.clear()
             remove_link_if_bare()
-            estate.ledger.remove()
+            resources.ownership.remove()
         log.info("the last IPVS connection has ended, and what IPVS mode left is removed")
 
     def finish(self) -> None:
         self._nftables.finish()
-        if self._estate:
-            self._estate.drain(self._policy, everything=True)
-            self._retire_if_drained(self._estate)
+        if self._resources:
+            self._resources.drain(self._policy, everything=True)
+            self._retire_if_drained(self._resources)
 
     def close(self) -> None:
         self._nftables.close()
-        if self._estate:
-            self._estate.close()
-            self._estate = None
+        if self._resources:
+            self._resources.close()
+            self._resources = None
 
     def _split(
         self, rules: NodeRules, frontends: Mapping[Key, Frontend]

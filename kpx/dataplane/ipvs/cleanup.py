@@ -1,4 +1,4 @@
-"""Removes the virtual servers, addresses and routing that the ledger names."""
+"""Removes the virtual servers, addresses and routing that the ownership table names."""
 
 from contextlib import closing
 
@@ -6,10 +6,10 @@ from kpx.config.settings import Settings
 from kpx.dataplane.addresses import IPVS_LINK
 from kpx.dataplane.ipvs import control
 from kpx.dataplane.ipvs.delivery import Bound, Delivery
-from kpx.dataplane.ipvs.ledger import read_records
 from kpx.dataplane.ipvs.link import remove_link_if_bare
-from kpx.dataplane.ipvs.rival import kube_proxy_uses_ipvs
+from kpx.dataplane.ipvs.ownership import read_records
 from kpx.dataplane.nftables.kernel import Kernel
+from kpx.dataplane.takeover.detect import kube_proxy_uses_ipvs
 from kpx.frontend import Key
 from kpx.text import plural
 

@@ -37,7 +37,7 @@ class Bound(NamedTuple):
         return f"address {format_address(self.address)} on {IPVS_LINK}"
 
 
-class Route(NamedTuple):
+class LocalRoute(NamedTuple):
     address: bytes
     table: int
 
@@ -55,7 +55,7 @@ class Rule(NamedTuple):
         return f"IPv{self.family} routing rule {self.priority}{port}"
 
 
-Part = Bound | Route | Rule
+Part = Bound | LocalRoute | Rule
 
 
 def parts(key: Key, reach: Reach | None) -> tuple[Part, ...]:
@@ -65,7 +65,7 @@ def parts(key: Key, reach: Reach | None) -> tuple[Part, ...]:
         return ()
     family, table = key.family, OWNER << 24 | key.protocol << 16 | key.port
     return (
-        Route(key.address, table),
+        LocalRoute(key.address, table),
         Rule(family, _SKIP, 0),
         Rule(family, _PORTS, table),
         Rule(family, _RESUME, 0),
@@ -99,12 +99,12 @@ def _body(part: Part, link: int) -> bytes:
     return header + attr(1, part.address) + native(4, _LOOPBACK) + native(15, part.table)
 
 
-def parse_route(body: bytes) -> Route | None:
+def parse_route(body: bytes) -> LocalRoute | None:
     if len(body) < 12 or body[5] != OWNER:
         return None
     found = attrs(body, 12)
     table = read_native(found.get(15, b""))
-    return Route(found[1], table) if table >> 24 == OWNER and 1 in found else None
+    return LocalRoute(found[1], table) if table >> 24 == OWNER and 1 in found else None
 
 
 def parse_rule(body: bytes) -> Rule | None:
@@ -185,7 +185,7 @@ class Delivery:
     ) -> dict[Part, NetlinkError]:
         if not batch:
             return {}
-        link, kind = addresses.ipvs_link() or 0, dict(zip((Bound, Route, Rule), kinds, strict=True))
+        link, kind = addresses.ipvs_link() or 0, dict(zip((Bound, LocalRoute, Rule), kinds, strict=True))
         failures = self._route.write_each((kind[type(p)], flags, _body(p, link)) for p in batch)
         return {
             batch[position]: NetlinkError(code, f"{'add' if flags else 'remove'} {batch[position]}")

@@ -9,7 +9,7 @@ from kpx.dataplane import netlink
 from kpx.dataplane.interface import Difference, TargetTraffic
 from kpx.dataplane.ipvs.control import HASH_FALLBACK, Control, Options, Virtual, parse_stats
 from kpx.dataplane.ipvs.delivery import Bound, Part, parts, read_parts
-from kpx.dataplane.ipvs.ledger import read_records, table_text
+from kpx.dataplane.ipvs.ownership import read_records, table_text
 from kpx.dataplane.ipvs.policy import Policy, reach_of
 from kpx.dataplane.nftables.compare import target_details
 from kpx.dataplane.nftables.entry import label
@@ -66,10 +66,10 @@ def compare(
             needs = parts(key, reach_of(frontend))
             lacks = [f"{part} is missing" for part in needs if part not in present]
             if held and not ({key, *(p.address for p in needs if isinstance(p, Bound))} <= records):
-                lacks.append(f"virtual server {key} is not in the ledger")
+                lacks.append(f"virtual server {key} is not in the ownership table")
             if problems := [*_server_details(key, policy.virtual(frontend), held), *lacks]:
                 details[frontend.key] += problems
-        strays = [key for key in listed if key in records and any(r.weight for r in channel.reals(key))]
+        unexpected = [key for key in listed if key in records and any(r.weight for r in channel.reals(key))]
 
     merged = []
     for found in in_nftables:
@@ -79,7 +79,7 @@ def compare(
         Difference("changed", key, frontends[key].service, tuple(words)) for key, words in details.items()
     ]
     reported = {found.key for found in merged}
-    for key in strays:
+    for key in unexpected:
         owner = policy.owner(key, frontends)
         if not {key, key._replace(address=bytes(len(key.address)))} & reported:
             words = (f"virtual server {key} should not take connections",)

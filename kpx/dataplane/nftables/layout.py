@@ -13,7 +13,7 @@ from kpx.net import ANY, PROTOCOLS, Family
 
 LAYOUT_VERSION = 1
 TABLE = "kpx"
-LEDGER_TABLE = "kpx-ipvs"  # the IPVS back end's record of what it owns
+IPVS_TABLE = "kpx-ipvs"  # the IPVS back end's record of what it owns
 MARKER_CHAIN = "about"
 PIN_PREFIX = "pin-"
 HASH_SEED = 0x6B7078  # fixed, so that all nodes agree

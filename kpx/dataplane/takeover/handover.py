@@ -9,7 +9,7 @@ import time
 from kpx.config.settings import Settings
 from kpx.dataplane.addresses import ipvs_link
 from kpx.dataplane.nftables.kernel import Kernel
-from kpx.dataplane.nftables.layout import LEDGER_TABLE
+from kpx.dataplane.nftables.layout import IPVS_TABLE
 from kpx.dataplane.nftables.messages import Table
 from kpx.dataplane.takeover.ipsets import destroy_ipsets
 from kpx.dataplane.takeover.leftovers import Leftovers
@@ -69,7 +69,7 @@ def _wait_for_exit(settings: Settings) -> None:
 
 def _ipvs_adopted() -> bool:
     with Kernel() as kernel:
-        return any(kernel.has_table(Table(family, LEDGER_TABLE)) for family in FAMILIES)
+        return any(kernel.has_table(Table(family, IPVS_TABLE)) for family in FAMILIES)
 
 
 def _warn_of_leftovers(settings: Settings) -> None:

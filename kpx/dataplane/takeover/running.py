@@ -3,7 +3,7 @@
 import http.client
 from contextlib import closing
 
-from kpx.dataplane.ipvs.rival import kube_proxy_commands
+from kpx.dataplane.takeover.detect import kube_proxy_commands
 
 _DEFAULT_HEALTH = ("127.0.0.1", 10256)
 

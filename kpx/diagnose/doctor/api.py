@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from kpx.diagnose.desired import Inputs
 from kpx.diagnose.report import Result, Status
-from kpx.diagnose.scene import Viewpoint
 from kpx.kube.client import Client, Connection, Request, connect
 from kpx.kube.failures import ApiError
 from kpx.kube.listing import Collection, Selectors, selectors_for
@@ -47,12 +47,12 @@ class _Review(msgspec.Struct):
     status: _Decision
 
 
-def access(view: Viewpoint) -> Iterator[Result]:
-    client = connect(view.settings.kubeconfig, view.settings.master)
+def access(inputs: Inputs) -> Iterator[Result]:
+    client = connect(inputs.settings.kubeconfig, inputs.settings.master)
     lacking = {
         need: denied
         for need in _NEEDS
-        if (denied := [v for v in need.verbs if not _may(client, view, need, v)])
+        if (denied := [v for v in need.verbs if not _may(client, inputs, need, v)])
     }
     yield Result("api", "ok", f"{client.url} answers, and accepts the credentials")
     for need, verbs in lacking.items():
@@ -64,13 +64,13 @@ def access(view: Viewpoint) -> Iterator[Result]:
     if not lacking:
         yield Result("rbac", "ok", "every permission that kpx uses is granted")
     if all(need.resource != "nodes" for need in lacking):
-        yield from _node(client, view)
+        yield from _node(client, inputs)
 
 
-def _may(client: Client, view: Viewpoint, need: _Need, verb: str) -> bool:
+def _may(client: Client, inputs: Inputs, need: _Need, verb: str) -> bool:
     attributes = {"group": need.group, "resource": need.resource, "verb": verb}
     if need.resource == "nodes":
-        attributes["name"] = view.settings.node_name
+        attributes["name"] = inputs.settings.node_name
     body = {"spec": {"resourceAttributes": attributes}}
     request = Request("create selfsubjectaccessreviews", _REVIEWS, method="POST", body=body, timeout=_TIMEOUT)
     try:
@@ -81,8 +81,8 @@ def _may(client: Client, view: Viewpoint, need: _Need, verb: str) -> bool:
         ) from None
 
 
-def _node(client: Client, view: Viewpoint) -> Iterator[Result]:
-    settings, host = view.settings, local_host()
+def _node(client: Client, inputs: Inputs) -> Iterator[Result]:
+    settings, host = inputs.settings, local_host()
     name = settings.node_name
     with closing(Connection(client)) as connection:
         selectors = selectors_for(name, None)["Node"] or Selectors()

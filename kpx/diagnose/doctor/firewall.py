@@ -8,8 +8,8 @@ from kpx.dataplane.netlink import DUMP, attrs, each_attr, read_native, read_text
 from kpx.dataplane.nftables.kernel import Kernel
 from kpx.dataplane.nftables.messages import GETCHAIN, GETRULE, SUBSYSTEM
 from kpx.dataplane.takeover.legacy import Legacy
+from kpx.diagnose.desired import Inputs
 from kpx.diagnose.report import Result
-from kpx.diagnose.scene import Viewpoint
 from kpx.errors import KpxError
 from kpx.net import FAMILIES
 
@@ -32,7 +32,7 @@ class _Wall(NamedTuple):
     opening: str  # the command that lets translated connections through
 
 
-def firewall(view: Viewpoint) -> Iterator[Result]:
+def firewall(inputs: Inputs) -> Iterator[Result]:
     walls = list(_nftables_walls())
     for legacy in map(Legacy, FAMILIES):
         try:
@@ -46,7 +46,7 @@ def firewall(view: Viewpoint) -> Iterator[Result]:
             yield Result("firewall", "warning", f"{detail}forwarded Service and NodePort traffic", remedy)
         else:
             ports = "health checks and endpoints on the host's network"
-            if view.settings.mode == "ipvs":
+            if inputs.settings.mode == "ipvs":
                 ports = "all Service and NodePort traffic, which IPVS takes as input"
             remedy = "Accept there the NodePort range, the health port, and traffic for Service addresses."
             yield Result("firewall", "warning", detail + ports, remedy)

@@ -8,14 +8,14 @@ from kpx.dataplane import addresses, sysctl
 from kpx.dataplane.netlink import NetlinkError
 from kpx.dataplane.nftables import library
 from kpx.dataplane.nftables.kernel import Kernel
-from kpx.dataplane.nftables.layout import IP, LEDGER_TABLE, TABLE
+from kpx.dataplane.nftables.layout import IP, IPVS_TABLE, TABLE
 from kpx.dataplane.nftables.marker import node_marker
 from kpx.dataplane.nftables.messages import Table
 from kpx.dataplane.nftables.skeleton import Skeleton
 from kpx.dataplane.takeover.leftovers import Leftovers
 from kpx.diagnose.daemon import lock_sockets
+from kpx.diagnose.desired import Inputs
 from kpx.diagnose.report import Result, Status
-from kpx.diagnose.scene import Viewpoint
 from kpx.errors import KpxError
 from kpx.net import Family, family_of
 from kpx.plan.node import Host, node_rules
@@ -39,7 +39,7 @@ def privileges() -> Result:
     return Result("privileges", "ok", "nftables can be read and written")
 
 
-def binding(view: Viewpoint) -> Iterator[Result]:
+def binding(inputs: Inputs) -> Iterator[Result]:
     try:
         yield Result("binding", "ok", f"the nftables module is in {library.find_binding()}")
     except KpxError:
@@ -47,9 +47,9 @@ def binding(view: Viewpoint) -> Iterator[Result]:
         yield Result("binding", "error", "the nftables Python binding is missing", remedy)
 
 
-def features(view: Viewpoint) -> Iterator[Result]:
+def features(inputs: Inputs) -> Iterator[Result]:
     """One transaction makes kpx's fixed rules in another table and deletes it, so no packet meets them."""
-    host, settings = Host(addresses.families()), view.settings
+    host, settings = Host(addresses.families()), inputs.settings
     wanted = node_rules(settings, None, host, ())
     script = ""
     for family in host.families:
@@ -69,22 +69,22 @@ def _families(families: tuple[Family, ...] | list[Family]) -> str:
     return " and ".join(f"IPv{family}" for family in families)
 
 
-def ipvs(view: Viewpoint) -> Iterator[Result]:
-    if view.settings.mode != "ipvs":
+def ipvs(inputs: Inputs) -> Iterator[Result]:
+    if inputs.settings.mode != "ipvs":
         return
     from kpx.dataplane.ipvs.control import Control
     from kpx.dataplane.ipvs.prepare import check_scheduler
 
     with Control() as channel:
         if not lock_sockets():  # the trial makes a virtual server, and a running kpx has made it already
-            check_scheduler(channel, view.settings.ipvs.scheduler)
+            check_scheduler(channel, inputs.settings.ipvs.scheduler)
     if lock_sockets() and sysctl.read("net.ipv4.vs.conntrack") != 1:
         yield Result("ipvs", "error", "IPVS cannot masquerade", "sysctl -w net.ipv4.vs.conntrack=1")
     else:
         yield Result("ipvs", "ok", "the kernel has IPVS")
 
 
-def rules(view: Viewpoint) -> Iterator[Result]:
+def rules(inputs: Inputs) -> Iterator[Result]:
     marker, running = node_marker(), bool(lock_sockets())
     if marker and (running or marker.source == "files"):
         origin = "kpx is running" if running else "they came from files"
@@ -98,9 +98,9 @@ def rules(view: Viewpoint) -> Iterator[Result]:
         yield Result("rules", "skipped", "kpx has not run on this node")
 
 
-def _used_families(view: Viewpoint) -> list[Family]:
+def _used_families(inputs: Inputs) -> list[Family]:
     """Nearly every host has some IPv6 address, which does not make its cluster dual-stack."""
-    named = {cidr.family for cidr in view.settings.cluster_cidrs}
+    named = {cidr.family for cidr in inputs.settings.cluster_cidrs}
     routed = sorted(map(family_of, local_host().routed_from))[:1]
     return [family for family in addresses.families() if family in (named or routed or [4])]
 
@@ -113,8 +113,8 @@ def _set_all(names: list[str]) -> str:
     return f"sysctl -w {' '.join(f'{name}=1' for name in names)}, and keep that in /etc/sysctl.d."
 
 
-def forwarding(view: Viewpoint) -> Iterator[Result]:
-    families = _used_families(view)
+def forwarding(inputs: Inputs) -> Iterator[Result]:
+    families = _used_families(inputs)
     if off := _unset(_FORWARDING, families):
         detail = f"{some(off)} is 0, so only the node's own connections reach endpoints"
         yield Result("forwarding", "error", detail, f"Run {_set_all(off)}")
@@ -122,18 +122,18 @@ def forwarding(view: Viewpoint) -> Iterator[Result]:
         yield Result("forwarding", "ok", f"on for {_families(families)}")
 
 
-def bridge(view: Viewpoint) -> Iterator[Result]:
+def bridge(inputs: Inputs) -> Iterator[Result]:
     bridges = sorted({port.parts[-3] for port in Path("/sys/class/net").glob("*/brif/*")})
     if not bridges:
         yield Result("bridge", "ok", "no bridge is in use")
-    elif off := _unset(_BRIDGING, _used_families(view)):
+    elif off := _unset(_BRIDGING, _used_families(inputs)):
         detail = f"replies between pods on {some(bridges)} bypass NAT, so Services fail between them"
         yield Result("bridge", "warning", detail, f"Run modprobe br_netfilter and {_set_all(off)}")
     else:
         yield Result("bridge", "ok", f"packets on {some(bridges)} pass through netfilter")
 
 
-def conntrack(view: Viewpoint) -> Iterator[Result]:
+def conntrack(inputs: Inputs) -> Iterator[Result]:
     yield headroom(sysctl.read(f"{_CONNTRACK}count"), sysctl.read(f"{_CONNTRACK}max"))
 
 
@@ -148,13 +148,13 @@ def headroom(count: int | None, limit: int | None) -> Result:
     return Result("conntrack", status, f"{detail}; when it is full, new connections are dropped", remedy)
 
 
-def other_proxies(view: Viewpoint) -> Iterator[Result]:
+def other_proxies(inputs: Inputs) -> Iterator[Result]:
     leftovers = Leftovers()
     found = [leftover.what for leftover in leftovers.found]
     with Kernel() as kernel:
-        if addresses.ipvs_link() and not kernel.has_table(Table(4, LEDGER_TABLE)):
+        if addresses.ipvs_link() and not kernel.has_table(Table(4, IPVS_TABLE)):
             found.append(f"link {addresses.IPVS_LINK}")
-    if found and view.settings.service_proxy_name:
+    if found and inputs.settings.service_proxy_name:
         yield Result("other-proxies", "ok", "kube-proxy has rules here, as --service-proxy-name expects")
     elif found:
         detail = f"kube-proxy's rules may block Services and keep deleted ones alive: {some(found)}"

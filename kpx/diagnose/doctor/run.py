@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable
 
+from kpx.diagnose.desired import Inputs
 from kpx.diagnose.doctor import api, firewall, node
 from kpx.diagnose.report import Diagnosis, Result
-from kpx.diagnose.scene import Viewpoint
 from kpx.errors import KpxError
 
-Check = Callable[[Viewpoint], Iterable[Result]]
+Check = Callable[[Inputs], Iterable[Result]]
 
 # Each with its name, and whether it needs to read nftables.
 _CHECKS: tuple[tuple[str, Check, bool], ...] = (
@@ -24,15 +24,15 @@ _CHECKS: tuple[tuple[str, Check, bool], ...] = (
 )
 
 
-def diagnose(view: Viewpoint) -> Diagnosis:
+def diagnose(inputs: Inputs) -> Diagnosis:
     results = [node.privileges()]
     for name, check, privileged in _CHECKS:
         if privileged and results[0].status != "ok":
             results.append(Result(name, "skipped", "nftables cannot be read"))
             continue
         try:
-            for result in check(view):
+            for result in check(inputs):
                 results.append(result)
         except (KpxError, OSError) as error:
             results.append(Result(name, "error", str(error)))
-    return Diagnosis(context=view.context(view.settings.node_name), results=results)
+    return Diagnosis(context=inputs.context(inputs.settings.node_name), results=results)

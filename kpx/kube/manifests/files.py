@@ -8,7 +8,7 @@ from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from kpx.documents.source import Source, read_file, read_stream
+from kpx.documents.source import TextFile, read_file, read_stream
 from kpx.errors import InputError
 from kpx.text import printable
 
@@ -27,7 +27,7 @@ _SAME_SHAPE = {("ServiceCIDR", "networking.k8s.io/v1beta1")}
 class Manifest(NamedTuple):
     kind: str
     body: dict[str, Any]
-    source: Source
+    source: TextFile
     line: int
 
     @property
@@ -45,15 +45,15 @@ def manifests_in(paths: Sequence[str]) -> Iterator[Manifest]:
             yield from _unpack(source, document.value, document.line)
 
 
-def _sources(paths: Sequence[str]) -> Iterator[Source]:
+def _sources(paths: Sequence[str]) -> Iterator[TextFile]:
     for path in dict.fromkeys(paths):
         if path == "-":
             if sys.stdin is None:
                 raise InputError("cannot read standard input: it is closed")
-            yield Source("<stdin>", read_stream(sys.stdin.buffer, "<stdin>", MAX_BYTES))
+            yield TextFile("<stdin>", read_stream(sys.stdin.buffer, "<stdin>", MAX_BYTES))
         else:
             for name in _directory(path) if os.path.isdir(path) else [path]:
-                yield Source(name, read_file(name, MAX_BYTES))
+                yield TextFile(name, read_file(name, MAX_BYTES))
 
 
 def _directory(path: str) -> list[str]:
@@ -76,7 +76,7 @@ def _meant(kind: str) -> str | None:
     return ours[close[0]] if close else None
 
 
-def _why_no_kind(source: Source, value: dict[str, Any]) -> str:
+def _why_no_kind(source: TextFile, value: dict[str, Any]) -> str:
     if "Pulled" in value and "Digest" in value:
         return "remove the Pulled and Digest lines that helm prints for an OCI chart"
     if os.path.basename(source.name).startswith(("kustomization.", "Chart.", "values.")):
@@ -85,7 +85,7 @@ def _why_no_kind(source: Source, value: dict[str, Any]) -> str:
 
 
 def _unpack(
-    source: Source, value: Any, line: int, implied: tuple[str, Any] = ("", None)
+    source: TextFile, value: Any, line: int, implied: tuple[str, Any] = ("", None)
 ) -> Iterator[Manifest]:
     """`implied` is the kind and version of a typed list, whose items do not repeat them."""
     line = getattr(value, "line", line)

@@ -17,7 +17,7 @@ from kpx.sync.model import Model
 Progress = Callable[[str, int], None]
 
 
-class Viewpoint(Struct):
+class Inputs(Struct):
     """What is known before anything is read."""
 
     settings: Settings
@@ -33,7 +33,7 @@ class Viewpoint(Struct):
         return Context("files" if self.files else "cluster", node, mode, self.daemon_pid, every)
 
 
-class Scene(Struct):
+class DesiredState(Struct):
     model: Model
     snapshot: Snapshot
     context: Context
@@ -43,45 +43,51 @@ class Scene(Struct):
     bad_endpoints: list[BadEndpoints] = []  # in files
 
     @classmethod
-    def of(cls, view: Viewpoint, snapshot: Snapshot, api_servers: tuple[bytes, ...] = ()) -> "Scene":
+    def of(cls, inputs: Inputs, snapshot: Snapshot, api_servers: tuple[bytes, ...] = ()) -> "DesiredState":
         node, here = snapshot.node, local_host(api_servers)
-        on_node = view.on_node or bool(node and (here.addresses or frozenset()).intersection(node.addresses))
-        model = Model.of(view.settings, snapshot, here if on_node else Host(api_servers=here.api_servers))
-        name = model.view.name if node or view.node_named or on_node else None
+        on_node = inputs.on_node or bool(
+            node and (here.addresses or frozenset()).intersection(node.addresses)
+        )
+        model = Model.of(inputs.settings, snapshot, here if on_node else Host(api_servers=here.api_servers))
+        name = model.view.name if node or inputs.node_named or on_node else None
         notes = []
-        if name and not node and not view.files:
+        if name and not node and not inputs.files:
             notes.append(f"No Node named {name} was found, so its addresses and zone are unknown.")
         served = frozenset(f.key.address for f in model.frontends.values() if f.kind == Kind.ClusterIP)
-        return cls(model, snapshot, view.context(name, *notes), on_node, served)
+        return cls(model, snapshot, inputs.context(name, *notes), on_node, served)
 
 
-def read_scene(view: Viewpoint, namespace: str | None = None, progress: Progress | None = None) -> Scene:
+def read_desired(
+    inputs: Inputs, namespace: str | None = None, progress: Progress | None = None
+) -> DesiredState:
     """Every namespace is read, since any may claim an address. `namespace` is for users who may not."""
-    if view.files and view.for_findings:
-        found = inspect_manifests(view.files, view.settings.node_name)
-        scene = Scene.of(view, found.snapshot)
-        scene.hidden, scene.bad_endpoints = found.hidden, found.bad_endpoints
-        return scene
-    if view.files:
-        return Scene.of(view, read_manifests(view.files, view.settings.node_name))
+    if inputs.files and inputs.for_findings:
+        found = inspect_manifests(inputs.files, inputs.settings.node_name)
+        desired = DesiredState.of(inputs, found.snapshot)
+        desired.hidden, desired.bad_endpoints = found.hidden, found.bad_endpoints
+        return desired
+    if inputs.files:
+        return DesiredState.of(inputs, read_manifests(inputs.files, inputs.settings.node_name))
     from kpx.kube.failures import ApiError
 
     try:
-        return _read_cluster(view, None, progress)
+        return _read_cluster(inputs, None, progress)
     except ApiError as error:
         if error.status != 403 or not namespace:
             raise
-    scene = _read_cluster(view, namespace, progress)
-    scene.context.notes.append(f"You may read only namespace {namespace}, so claims from others are unknown.")
-    return scene
+    desired = _read_cluster(inputs, namespace, progress)
+    desired.context.notes.append(
+        f"You may read only namespace {namespace}, so claims from others are unknown."
+    )
+    return desired
 
 
-def _read_cluster(view: Viewpoint, namespace: str | None, progress: Progress | None) -> Scene:
+def _read_cluster(inputs: Inputs, namespace: str | None, progress: Progress | None) -> DesiredState:
     from kpx.kube.client import Connection, connect
     from kpx.kube.cluster import read_cluster
     from kpx.kube.listing import Collection, Selectors
 
-    settings = view.settings
+    settings = inputs.settings
     client = connect(settings.kubeconfig, settings.master)
     with closing(Connection(client)) as connection:
         selectors = Selectors(HEADLESS_LABEL, namespace=namespace or "")
@@ -91,6 +97,6 @@ def _read_cluster(view: Viewpoint, namespace: str | None, progress: Progress | N
     )
     names = {part.id for part in hidden}
     snapshot.slices = [part for part in snapshot.slices if part.id not in names]
-    scene = Scene.of(view, snapshot, client.targets())
-    scene.hidden = [part for part in hidden if isinstance(part, Slice)]
-    return scene
+    desired = DesiredState.of(inputs, snapshot, client.targets())
+    desired.hidden = [part for part in hidden if isinstance(part, Slice)]
+    return desired

@@ -66,7 +66,7 @@ def unharmed(net: Network) -> Iterator[None]:
 
 
 def change_everything(api: Api) -> None:
-    """One change of each sort, to what the `scene` fixture made."""
+    """One change of each sort, to what the `deployment` fixture made."""
     api.apply(*service("web", WEB, B), *service("extra", EXTRA, C))
     api.delete("Service", "doomed")
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from kpx.dataplane.nftables import library, messages
 from kpx.dataplane.nftables.kernel import Kernel
-from kpx.dataplane.nftables.layout import IP, LAYOUT_VERSION, LEDGER_TABLE, MARKER_CHAIN, pack_key, unpack_key
+from kpx.dataplane.nftables.layout import IP, IPVS_TABLE, LAYOUT_VERSION, MARKER_CHAIN, pack_key, unpack_key
 from kpx.dataplane.nftables.messages import Table
 from kpx.dataplane.nftables.monitor import Monitor
 from kpx.dataplane.nftables.skeleton import REFUSE
@@ -21,7 +21,7 @@ Record = Key | bytes  # a virtual server, or a bound address
 
 
 def table_text(family: Family) -> str:
-    where, address = f"{IP[family]} {LEDGER_TABLE}", f"ipv{family}_addr"
+    where, address = f"{IP[family]} {IPVS_TABLE}", f"ipv{family}_addr"
     lines = [
         f"add table {where}",
         f"add set {where} servers {{ type {address} . inet_proto . inet_service; }}",
@@ -38,7 +38,7 @@ def table_text(family: Family) -> str:
 
 def read_records(kernel: Kernel) -> set[Record]:
     records: set[Record] = set()
-    for table in (Table(family, LEDGER_TABLE) for family in FAMILIES):
+    for table in (Table(family, IPVS_TABLE) for family in FAMILIES):
         records |= {
             unpack_key(table.family, "addr-frontends", e.key) for e in kernel.elements(table, "servers")
         }
@@ -46,11 +46,11 @@ def read_records(kernel: Kernel) -> set[Record]:
     return records
 
 
-class Ledger:
+class Ownership:
     def __init__(self) -> None:
         self.records: set[Record] = set()
         self._kernel = Kernel()
-        self._monitor = Monitor(self._kernel, LEDGER_TABLE)
+        self._monitor = Monitor(self._kernel, IPVS_TABLE)
         self._tables: list[Table] = []
 
     def close(self) -> None:
@@ -60,7 +60,7 @@ class Ledger:
     def open(self, families: Iterable[Family]) -> None:
         """Make or mend the table. What was known before is kept, in case the ruleset was flushed."""
         self._monitor.pause()
-        self._tables = [Table(family, LEDGER_TABLE) for family in families]
+        self._tables = [Table(family, IPVS_TABLE) for family in families]
         known = self.records | read_records(self._kernel)
         commands = "".join(table_text(table.family) for table in self._tables)
         try:
@@ -78,11 +78,11 @@ class Ledger:
 
     def drift(self) -> str | None:
         if culprit := self._monitor.poll():
-            return f"{culprit} changed table {LEDGER_TABLE}"
+            return f"{culprit} changed table {IPVS_TABLE}"
         if self._monitor.overflowed:
             self._monitor.overflowed = False
             if not all(self._kernel.rules(table, "guard") for table in self._tables):
-                return f"table {LEDGER_TABLE} is gone"
+                return f"table {IPVS_TABLE} is gone"
         return None
 
     def record(self, records: Iterable[Record]) -> None:
@@ -100,7 +100,7 @@ class Ledger:
         self.records = set()
 
     def _delete_tables(self) -> None:
-        tables = (Table(family, LEDGER_TABLE) for family in FAMILIES)
+        tables = (Table(family, IPVS_TABLE) for family in FAMILIES)
         self._kernel.commit([table.delete() for table in tables if self._kernel.has_table(table)])
 
     def _write(self, kind: int, records: Iterable[Record]) -> None:
@@ -111,8 +111,6 @@ class Ledger:
             else:
                 packed[family_of(record), "bound"].append(messages.element(record))
         batch = [
-            m
-            for (f, name), items in packed.items()
-            for m in Table(f, LEDGER_TABLE).elements(kind, name, items)
+            m for (f, name), items in packed.items() for m in Table(f, IPVS_TABLE).elements(kind, name, items)
         ]
         commit_in_parts(self._kernel, batch)

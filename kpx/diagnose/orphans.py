@@ -13,7 +13,7 @@ from kpx.sync.store import Store
 _MULTICLUSTER_LABEL = "multicluster.kubernetes.io/service-name"  # such slices are for another API
 
 
-def stray_findings(store: Store, served: Sequence[Service], hidden: Sequence[Slice]) -> Iterator[Finding]:
+def orphan_findings(store: Store, served: Sequence[Service], hidden: Sequence[Slice]) -> Iterator[Finding]:
     waiting = _Waiting([s for s in served if not s.has_selector and not store.slices_of(s.id)])
     for part in store.slices.values():
         if part.service is None:
@@ -51,7 +51,7 @@ class _Waiting:
 
 
 def _blame(finding: Finding, service: str | None) -> Finding:
-    """A stray slice is an error once a Service goes without because of it."""
+    """An orphaned slice is an error once a Service goes without because of it."""
     return replace(finding, severity="error", service=service) if service else finding
 
 

@@ -1,11 +1,11 @@
-"""Everything kpx owns for IPVS: servers, their delivery and the ledger, changed in a safe order."""
+"""Everything kpx owns for IPVS: servers, their delivery and the ownership table, changed in a safe order."""
 
 import time
 from collections.abc import Iterable, Iterator, Mapping
 
 from kpx.dataplane.ipvs.control import Control
 from kpx.dataplane.ipvs.delivery import Bound, Delivery, Part, parts
-from kpx.dataplane.ipvs.ledger import Ledger, Record
+from kpx.dataplane.ipvs.ownership import Ownership, Record
 from kpx.dataplane.ipvs.policy import Policy, Reach, reach_of
 from kpx.dataplane.ipvs.servers import Servers
 from kpx.frontend import Frontend, Key, NodeRules
@@ -16,16 +16,16 @@ _AUDIT_LEAST = 64  # servers in each period, whatever they cost
 _DRAIN_SHARE = 0.05
 
 
-class Estate:
+class Resources:
     def __init__(self, frontends: Mapping[Key, Frontend], audit_period: float) -> None:
         self._frontends, self._audit_period = frontends, audit_period
-        self.servers, self.delivery, self.ledger = Servers(Control()), Delivery(), Ledger()
+        self.servers, self.delivery, self.ownership = Servers(Control()), Delivery(), Ownership()
         self._lost: str | None = None
         self._unaudited: Iterator[Key] = iter(())
         self._audit_at = self._drain_at = 0.0
 
     def close(self) -> None:
-        for part in (self.servers.channel, self.delivery, self.ledger):
+        for part in (self.servers.channel, self.delivery, self.ownership):
             part.close()
 
     def want(self, keys: Iterable[Key], policy: Policy) -> None:
@@ -37,10 +37,10 @@ class Estate:
                 self.servers.wanted.pop(key, None)
 
     def adopt(self, rules: NodeRules, policy: Policy, from_kube_proxy: bool) -> None:
-        """Ours is what the ledger names, what is wanted, and on request what kube-proxy left."""
-        self.ledger.open(rules.families)
+        """Ours is what the ownership table names, what is wanted, and on request what kube-proxy left."""
+        self.ownership.open(rules.families)
         self._lost = None
-        found, records, wanted = self.delivery.read(), self.ledger.records, self.servers.wanted
+        found, records, wanted = self.delivery.read(), self.ownership.records, self.servers.wanted
 
         def is_ours(key: Key) -> bool:
             if policy.is_excluded(key.address):
@@ -63,8 +63,8 @@ class Estate:
             *self.servers.held,
             *(p.address for p in self.delivery.present if isinstance(p, Bound)),
         }
-        self.ledger.erase(records - kept)
-        self.ledger.record(kept)
+        self.ownership.erase(records - kept)
+        self.ownership.record(kept)
         reaches: tuple[Reach, ...] = ("steered", "bound")
         for key in self.servers.held:
             self.delivery.assign(key, next((r for r in reaches if parts(key, r)[0] in found), "own"))
@@ -73,7 +73,7 @@ class Estate:
         """Returns the servers that cannot take traffic, with the reason."""
         owners = {key: owner for key in keys if (owner := policy.owner(key, self._frontends))}
         reaches = {key: reach_of(owner) for key, owner in owners.items()}
-        self.ledger.record([*keys, *(key.address for key, reach in reaches.items() if reach == "bound")])
+        self.ownership.record([*keys, *(key.address for key, reach in reaches.items() if reach == "bound")])
         refused = self.servers.grow(keys)
         for key, reach in reaches.items():
             if key not in refused:
@@ -106,7 +106,7 @@ class Estate:
         for key in gone:
             self.delivery.assign(key, None)
         removed = self.delivery.remove_unused()
-        self.ledger.erase([*gone, *(part.address for part in removed if isinstance(part, Bound))])
+        self.ownership.erase([*gone, *(part.address for part in removed if isinstance(part, Bound))])
         if removed:  # hear our own removals now, before the same part is wanted again
             self._lost = self._lost or self.delivery.lost()
 
@@ -125,7 +125,7 @@ class Estate:
         self._drain_at = began + (time.monotonic() - began) / _DRAIN_SHARE
 
     def drift(self) -> str | None:
-        return self._lost or self.ledger.drift() or self.delivery.lost() or self._audit()
+        return self._lost or self.ownership.drift() or self.delivery.lost() or self._audit()
 
     def _audit(self) -> str | None:
         """IPVS announces no changes. One server shows a flush at once, and all are read in turn."""

@@ -13,7 +13,7 @@ from kpx.config.table import BY_FLAG
 from kpx.errors import InputError, KpxError
 
 if TYPE_CHECKING:
-    from kpx.diagnose.scene import Progress, Scene, Viewpoint
+    from kpx.diagnose.desired import DesiredState, Inputs, Progress
 
 output_option = click.option(
     "-o", "--output", type=click.Choice(["text", "json"]), default="text", help="json is stable; text is not."
@@ -22,7 +22,7 @@ namespace_option = click.option("-n", "--namespace", metavar="NAME", help="Only 
 
 
 @contextmanager
-def looking() -> Iterator[None]:
+def read_only_command() -> Iterator[None]:
     """These commands exit 1 when they find something, so any failure to look exits 2."""
     import logging
 
@@ -35,27 +35,27 @@ def looking() -> Iterator[None]:
         raise InputError(str(error)) from None
 
 
-def viewpoint(
+def find_inputs(
     own: Settings, files: Sequence[str] = (), *, here: bool = False, for_findings: bool = False
-) -> "Viewpoint":
+) -> "Inputs":
     """Files are judged by the flags alone, unless the command is about this machine (`here`)."""
     from kpx.cli.output import warn
     from kpx.diagnose.daemon import find_daemon, lock_sockets
-    from kpx.diagnose.scene import Viewpoint
+    from kpx.diagnose.desired import Inputs
 
     for warning in own.warnings:
         warn(warning)
     ours = _flags(click.get_current_context())
-    view = Viewpoint(
+    inputs = Inputs(
         own, files, node_named="hostname-override" in ours, on_node=here, for_findings=for_findings
     )
     if here or not files:
-        if (daemon := find_daemon()) and _take_daemon(view, daemon.pid, daemon.arguments, ours, here):
-            return view
+        if (daemon := find_daemon()) and _take_daemon(inputs, daemon.pid, daemon.arguments, ours, here):
+            return inputs
         if not daemon and lock_sockets():
-            view.notes.append("A kpx runs here, but its settings are out of reach: give the same flags.")
-    _take_marker(view, ours)
-    return view
+            inputs.notes.append("A kpx runs here, but its settings are out of reach: give the same flags.")
+    _take_marker(inputs, ours)
+    return inputs
 
 
 def _flags(context: click.Context) -> Flags:
@@ -63,43 +63,47 @@ def _flags(context: click.Context) -> Flags:
     return {flag: values for flag, values in given.items() if flag in BY_FLAG and values}
 
 
-def _take_daemon(view: "Viewpoint", pid: int, arguments: list[str], ours: Flags, here: bool) -> bool:
+def _take_daemon(inputs: "Inputs", pid: int, arguments: list[str], ours: Flags, here: bool) -> bool:
     from kpx.cli.run import command
     from kpx.diagnose.daemon import inherit
 
     try:
         theirs = _flags(command.make_context("run", arguments))
         home = inherit(pid, theirs, {}, Settings("")).node_name
-        view.settings = inherit(pid, theirs, ours, view.settings)
+        inputs.settings = inherit(pid, theirs, ours, inputs.settings)
     except (click.ClickException, InputError, OSError) as error:
-        view.notes.append(f"The settings of the running kpx (pid {pid}) cannot be read: {error}")
+        inputs.notes.append(f"The settings of the running kpx (pid {pid}) cannot be read: {error}")
         return False
-    view.daemon_pid, view.node_named, view.on_node = pid, True, here or view.settings.node_name == home
+    inputs.daemon_pid, inputs.node_named, inputs.on_node = (
+        pid,
+        True,
+        here or inputs.settings.node_name == home,
+    )
     but = f", except {', '.join(f'--{flag}' for flag in ours)}" if ours else ""
-    view.notes.append(f"Using the settings of the running kpx (pid {pid}){but}.")
+    inputs.notes.append(f"Using the settings of the running kpx (pid {pid}){but}.")
     return True
 
 
-def _take_marker(view: "Viewpoint", ours: Flags) -> None:
+def _take_marker(inputs: "Inputs", ours: Flags) -> None:
     from kpx.dataplane.nftables.marker import node_marker
 
     with suppress(KpxError):  # no privilege, or no nftables
         marker = node_marker()
-        if marker is None or not (view.on_node or (marker.source == "files") == bool(view.files)):
+        if marker is None or not (inputs.on_node or (marker.source == "files") == bool(inputs.files)):
             return
-        view.on_node = True
+        inputs.on_node = True
         if marker.mode == "ipvs" and not ours.keys() & {"proxy-mode", "config"}:
-            view.settings = load_settings({**ours, "proxy-mode": ["ipvs"]})
-            view.notes.append("Using ipvs mode, as this node's rules do.")
+            inputs.settings = load_settings({**ours, "proxy-mode": ["ipvs"]})
+            inputs.notes.append("Using ipvs mode, as this node's rules do.")
 
 
-def read(view: "Viewpoint", namespace: str | None = None) -> "Scene":
-    from kpx.diagnose.scene import read_scene
+def read(inputs: "Inputs", namespace: str | None = None) -> "DesiredState":
+    from kpx.diagnose.desired import read_desired
 
-    if not sys.stderr.isatty() or "-" in view.files:
-        return read_scene(view, namespace)
+    if not sys.stderr.isatty() or "-" in inputs.files:
+        return read_desired(inputs, namespace)
     with _progress() as progress:
-        return read_scene(view, namespace, progress)
+        return read_desired(inputs, namespace, progress)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import re
 import pytest
 import yaml
 
-from e2e.faults import desired
+from e2e.faults import deployment
 from e2e.lab.addresses import NODE, both, join, twin
 from e2e.lab.flood import flood
 from e2e.lab.objects import endpoint_slice, service
@@ -129,16 +129,16 @@ def test_cleanup_removes_kpxs_rules_and_nothing_else(net, node, sync):
 @one_mode
 def test_cleanup_hands_over_to_another_proxy_without_losing_a_packet(node, sync):
     address, pod = twin(VIP), twin(PODS[0])  # the IPv6 table goes second, so its gap was the longer
-    claimant = f"type nat hook output priority -100; ip6 daddr {address} udp dport 80 dnat to [{pod}]:8080"
-    node.run("nft", f"table ip6 claimant {{ chain output {{ {claimant}; }}; }}")
+    other = f"type nat hook output priority -100; ip6 daddr {address} udp dport 80 dnat to [{pod}]:8080"
+    node.run("nft", f"table ip6 other {{ chain output {{ {other}; }}; }}")
     try:
         for _ in range(3):
-            sync(desired.service("web", VIP, PODS[0]))
+            sync(deployment.service("web", VIP, PODS[0]))
             with flood(node, address) as packets:
                 node.run("kpx", "cleanup")
             assert packets["translated"] == packets["sent"]
     finally:
-        node.run("nft", "delete table ip6 claimant")
+        node.run("nft", "delete table ip6 other")
 
 
 @one_mode
@@ -151,7 +151,7 @@ def test_cleanup_hands_over_to_another_proxy_without_losing_a_packet(node, sync)
 )
 def test_a_packet_that_a_services_own_chain_misses_is_never_refused(net, sync, spec, chain, outcome):
     """An emptied chain stands for the instant of a commit, when old rules meet new elements."""
-    sync(desired.service("web", VIP, *PODS, **spec))
+    sync(deployment.service("web", VIP, *PODS, **spec))
     for family, address in zip(("ip", "ip6"), both(VIP), strict=True):
         names = re.findall(
             rf"chain ({chain}-\S+)", net.node.run("nft", "list", "table", family, "kpx").stdout

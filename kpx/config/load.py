@@ -163,6 +163,7 @@ class Choices:
             or ("primary" if mode == "nftables" else EVERY_ADDRESS),
             bind_address=get("bindAddress") if any(get("bindAddress")) else None,
             scheduler=Scheduler(get("scheduler")) if get("scheduler") else None,
+            eject_failing_endpoints=get("eject-failing-endpoints"),
             traffic_metrics=get("traffic-metrics"),
             remove_kube_proxy_rules=get("remove-kube-proxy-rules"),
             sync_period=get(f"{mode}.syncPeriod"),

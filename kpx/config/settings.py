@@ -66,3 +66,4 @@ class Settings(Struct, frozen=True):
     warnings: tuple[str, ...] = ()  # to log once at start-up
     config_file: str = ""
     config_data: bytes = b""  # the file as it was read, to notice a change
+    eject_failing_endpoints: bool = False

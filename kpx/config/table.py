@@ -57,6 +57,8 @@ OPTIONS = (
            "Serve only the Services that carry this service-proxy-name label.", plans=True),
     Option("scheduler", "", v.choice(*map(str, Scheduler)), "",
            "How endpoints are picked for Services without a kpx/scheduler annotation.", plans=True),
+    Option("eject-failing-endpoints", "", v.BOOLEAN, False,
+           "Route around failing TCP endpoints of Services without a kpx/eject annotation.", plans=True),
     Option("cluster-cidr", "clusterCIDR", v.CIDR_PAIR, "",
            "The pods' range, or one for each IP family.", plans=True),
     Option("detect-local-mode", "detectLocalMode", _LOCAL_MODES, "ClusterCIDR",

@@ -137,6 +137,8 @@ def _service(raw: wire.Service, origin: str) -> Service:
         masquerade=notes.masquerade,
         problems=tuple(problems),
         origin=origin,
+        eject=notes.eject,
+        drain=notes.drain,
     )
 
 
@@ -154,7 +156,7 @@ def _endpoints(raw: wire.Slice, problems: list[str]) -> tuple[Endpoint, ...]:
         if len(address) != size:
             problems.append(f"endpoints: {entry.addresses[0]} is not an {raw.address_type} address")
             continue
-        state, hints = entry.conditions or _NO_CONDITIONS, entry.hints
+        state, hints, ref = entry.conditions or _NO_CONDITIONS, entry.hints, entry.target_ref
         endpoints.append(
             Endpoint(
                 address,
@@ -164,6 +166,7 @@ def _endpoints(raw: wire.Slice, problems: list[str]) -> tuple[Endpoint, ...]:
                 intern(entry.node_name) if entry.node_name else None,
                 tuple([intern(hint.name) for hint in hints.for_zones or ()]) if hints else (),
                 tuple([intern(hint.name) for hint in hints.for_nodes or ()]) if hints else (),
+                (ref.name or "") if ref and ref.kind == "Pod" else "",
             )
         )
     return tuple(endpoints)
@@ -188,6 +191,7 @@ def _slice(raw: wire.Slice, origin: str) -> Slice:
         problems=tuple(problems),
         origin=origin,
         mirrored=labels.get(MANAGED_BY_LABEL) == MIRRORING_CONTROLLER,
+        backup=notes.backup,
     )
 
 

@@ -54,6 +54,8 @@ class Service(Struct, frozen=True, gc=False):
     masquerade: str | None = None
     problems: tuple[str, ...] = ()  # values that could not be used and were left out
     origin: str = ""
+    eject: str | None = None  # more kpx/ annotations, as written
+    drain: str | None = None
 
 
 class SlicePort(Struct, frozen=True, gc=False):
@@ -70,6 +72,7 @@ class Endpoint(Struct, frozen=True, gc=False):
     node: str | None = None
     for_zones: tuple[str, ...] = ()
     for_nodes: tuple[str, ...] = ()
+    pod: str = ""  # the name in its targetRef, if that is a Pod
 
 
 class Slice(Struct, frozen=True, gc=False):
@@ -84,6 +87,7 @@ class Slice(Struct, frozen=True, gc=False):
     problems: tuple[str, ...] = ()
     origin: str = ""
     mirrored: bool = False  # a copy of its Service's v1 Endpoints
+    backup: str | None = None  # the kpx/backup annotation, as written
 
     @property
     def source(self) -> tuple[str, str]:

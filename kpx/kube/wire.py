@@ -19,13 +19,19 @@ class Annotations(
     rename={
         "scheduler": "kpx/scheduler",
         "masquerade": "kpx/masquerade",
+        "eject": "kpx/eject",
+        "drain": "kpx/drain",
         "weight": "kpx/weight",
+        "backup": "kpx/backup",
         "changed_at": "endpoints.kubernetes.io/last-change-trigger-time",
     },
 ):
     scheduler: str | None = None
     masquerade: str | None = None
+    eject: str | None = None
+    drain: str | None = None
     weight: str | None = None
+    backup: str | None = None
     changed_at: str | None = None
 
 
@@ -120,11 +126,17 @@ class Hints(Wire):
     for_nodes: list[Hint] | None = None
 
 
+class Reference(Wire):
+    kind: str | None = None
+    name: str | None = None
+
+
 class Endpoint(Wire):
     addresses: list[str] | None = None
     conditions: Conditions | None = None
     node_name: str | None = None
     hints: Hints | None = None
+    target_ref: Reference | None = None
 
 
 class Slice(Wire):

@@ -85,10 +85,10 @@ def _take_daemon(inputs: "Inputs", pid: int, arguments: list[str], ours: Flags, 
 
 
 def _take_marker(inputs: "Inputs", ours: Flags) -> None:
-    from kpx.dataplane.nftables.marker import node_marker
+    from kpx.dataplane import backends
 
     with suppress(KpxError):  # no privilege, or no nftables
-        marker = node_marker()
+        marker = backends.installed()
         if marker is None or not (inputs.on_node or (marker.source == "files") == bool(inputs.files)):
             return
         inputs.on_node = True

@@ -11,7 +11,6 @@ from kpx.config.settings import Settings
 from kpx.dataplane import backends
 from kpx.dataplane.interface import Difference, Source
 from kpx.dataplane.lock import node_lock
-from kpx.dataplane.nftables.marker import node_marker
 from kpx.errors import KpxError
 from kpx.frontend import Key
 from kpx.logs import setup_logging
@@ -59,7 +58,7 @@ def command(settings: Settings, once: bool, files: Sequence[str], dry_run: bool,
 
 
 def _program(model: Model, source: Source, force: bool) -> None:
-    if source == "files" and not force and (marker := node_marker()) and marker.source != "files":
+    if source == "files" and not force and (marker := backends.installed()) and marker.source != "files":
         raise KpxError(
             "this node's rules came from a cluster, and a sync from files would remove its Services. "
             "Use --dry-run to look, or --force to replace them"

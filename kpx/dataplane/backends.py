@@ -1,16 +1,19 @@
-"""Picks the back end for the settings, and removes what any of them made."""
+"""The way to the back ends: picks one, asks what this node has and can run, and removes what they made."""
 
+from collections.abc import Callable
 from contextlib import closing
 
 from kpx.config.settings import Settings
 from kpx.dataplane.addresses import ipvs_link
-from kpx.dataplane.interface import Dataplane, Source
+from kpx.dataplane.interface import Dataplane, Installed, Source
+from kpx.dataplane.nftables import library, trial
 from kpx.dataplane.nftables.backend import Nftables
 from kpx.dataplane.nftables.kernel import Kernel
 from kpx.dataplane.nftables.layout import IP, IPVS_TABLE, TABLE, versioned
-from kpx.dataplane.nftables.marker import read_marker
+from kpx.dataplane.nftables.marker import node_marker, read_marker
 from kpx.dataplane.nftables.messages import Table
 from kpx.dataplane.nftables.writer import delete_tables
+from kpx.frontend import Frontend, NodeRules
 from kpx.net import FAMILIES
 
 
@@ -45,6 +48,45 @@ def last_api_servers() -> list[bytes]:
             if marker := read_marker(kernel, table):
                 found += [e.key[:-2] for e in kernel.elements(table, versioned("api-servers", marker.number))]
     return found
+
+
+def installed() -> Installed | None:
+    """What the node's rules say of themselves, if it has any. Raises KpxError if they cannot be read."""
+    marker = node_marker()
+    return Installed(marker.source, marker.mode) if marker else None
+
+
+def owns_ipvs() -> bool:
+    """IPVS mode has run here, and what it made is not yet removed."""
+    return bool(_present(IPVS_TABLE))
+
+
+def binding_directory() -> str:
+    """Where the nftables Python binding is. Raises KpxError if it is missing."""
+    return library.find_binding()
+
+
+def try_rules(settings: Settings, rules: NodeRules) -> str | None:
+    """Why the kernel refuses the fixed rules, if it does. No packet meets them."""
+    return trial.refusal(rules, settings.mode == "ipvs")
+
+
+def try_ipvs(scheduler: str | None) -> None:
+    """Raises KpxError if the kernel lacks IPVS or the scheduler. Trying one makes a virtual server."""
+    from kpx.dataplane.ipvs.control import Control
+    from kpx.dataplane.ipvs.prepare import check_scheduler
+
+    with Control() as channel:
+        if scheduler:
+            check_scheduler(channel, scheduler)
+
+
+def makes_local(settings: Settings, rules: NodeRules) -> Callable[[Frontend], bool]:
+    """Tells whether a frontend's address, which may be another machine's, is routed to the node itself."""
+    from kpx.dataplane.ipvs.policy import Policy, reach_of
+
+    policy = Policy(settings, rules)
+    return lambda frontend: reach_of(frontend) == "steered" and policy.is_virtual(frontend)
 
 
 def _present(name: str) -> list[Table]:

@@ -1,6 +1,6 @@
 """What every back end offers."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Literal, Protocol
 
 from msgspec import Struct
@@ -20,6 +20,14 @@ class Outcome(Struct):
     refused: dict[Key, Refusal] = {}  # these stay as they were
     reloaded: bool = False  # everything was written, not only the changes
     inherited: set[Key] = set()  # on a reload, the frontends that the kernel held before
+    deferred: set[Key] = set()  # left for the next call, to meet the deadline
+
+
+class Installed(Struct, frozen=True):
+    """What the rules on a node say of themselves."""
+
+    source: str
+    mode: str
 
 
 class Difference(Struct, frozen=True):
@@ -44,8 +52,11 @@ class Dataplane(Protocol):
     def check(self) -> None:
         """Raise KpxError, with no rule changed, if this node cannot run the back end."""
 
-    def apply(self, rules: NodeRules, changes: Changes) -> Outcome:
+    def apply(self, rules: NodeRules, changes: Changes, deadline: float | None = None) -> Outcome:
         """Program the changes. The first call replaces whatever an earlier run left.
+
+        With a `time.monotonic()` deadline it may defer some of them, but always makes progress. The caller
+        gives those again, with their latest values, as soon as it has taken new input.
 
         Raises KpxError when nothing could be done; the same changes may be given again.
         """
@@ -65,8 +76,14 @@ class Dataplane(Protocol):
     def render(self, rules: NodeRules, frontends: Mapping[Key, Frontend]) -> Iterator[str]:
         """What `apply` would program, as lines of text."""
 
-    def compare(self, rules: NodeRules, frontends: Mapping[Key, Frontend]) -> list[Difference]:
-        """Read the kernel, and list where it differs."""
+    def compare(
+        self, rules: NodeRules, frontends: Mapping[Key, Frontend], only: Collection[Key] | None = None
+    ) -> list[Difference]:
+        """Read the kernel, and list where it differs.
+
+        With `only`, just the node-wide rules and those keys are compared, whether or not they are wanted,
+        and `frontends` needs to hold no more than the frontends of their Services.
+        """
 
     def shares(self, rules: NodeRules, frontend: Frontend, pool: Pool) -> dict[bytes, float]:
         """The fraction of new clients that each target of one of the frontend's pools gets."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from kpx.dataplane.ipvs.policy import Policy, reach_of
+from kpx.dataplane import backends
 from kpx.diagnose.report import Context
 from kpx.frontend import Key
 from kpx.kube.manifests import BadEndpoints
@@ -55,14 +55,14 @@ def _virtual_addresses(part: Slice, cluster_ips: Mapping[bytes, str]) -> Iterato
 
 
 def _virtual_servers(model: Model, port: ServicePort, slices: Sequence[Slice]) -> Iterator[Finding]:
-    policy = Policy(model.settings, model.rules)
+    is_local = backends.makes_local(model.settings, model.rules)
     for part in slices:
         numbers = [
             p.port for p in part.ports if p.port and (p.name, p.protocol) == (port.name, port.protocol)
         ]
         keys = (Key(e.address, port.protocol, number) for number in numbers for e in part.endpoints)
         listed = filter(None, map(model.frontends.get, keys))
-        if taken := [f for f in listed if reach_of(f) == "steered" and policy.is_virtual(f)]:
+        if taken := list(filter(is_local, listed)):
             names = some(f"{frontend.key} (Service {frontend.service})" for frontend in taken)
             cause = f"It lists {names}. IPVS makes that local to the node, which then discards its replies."
             fix = "List that Service's own endpoints, or use --proxy-mode nftables."

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from kpx.dataplane import backends
 from kpx.dataplane.interface import Dataplane, Difference
-from kpx.dataplane.nftables.marker import node_marker
 from kpx.diagnose import unmatched
 from kpx.diagnose.check import all_findings
 from kpx.diagnose.clients import KINDS, Client, client_at, typical
@@ -128,7 +127,11 @@ class _Kernel:
         desired = self._desired
         if not desired.on_node:
             return "this machine is not the node"
-        if desired.context.source == "files" and (marker := node_marker()) and marker.source != "files":
+        if (
+            desired.context.source == "files"
+            and (marker := backends.installed())
+            and marker.source != "files"
+        ):
             return "its rules came from a cluster, not from files"
         self._differences = self._dataplane.compare(desired.model.rules, desired.model.frontends)
         return None

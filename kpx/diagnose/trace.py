@@ -1,6 +1,7 @@
 """The way that one client's new connection takes through the node-wide rules and one frontend."""
 
 from kpx.dataplane.interface import Dataplane
+from kpx.dataplane.masquerade import cause_for
 from kpx.diagnose import unmatched
 from kpx.diagnose.clients import Client, in_pod_range, node_addresses
 from kpx.diagnose.desired import DesiredState
@@ -101,23 +102,28 @@ class _Trace:
 
     def _masquerade(self) -> tuple[bool, str]:
         frontend, client, rules = self.frontend, self.client, self.model.rules
-        if frontend.masquerade:
-            if frontend.kind == Kind.ClusterIP or frontend.inside_pool is not None:
-                return True, "the Service has the annotation kpx/masquerade"
-            return True, "replies from any node must come back through this one"
-        if frontend.kind != Kind.ClusterIP:
-            if client.kind == "node" and not client.detected:
-                return True, "the node's own traffic may go to another node"
-            return False, "a Local policy preserves the client's address"
-        if rules.masquerade_all:
-            return True, "--masquerade-all is set"
-        if client.kind == "node" and self.model.settings.mode == "ipvs":
-            return True, "under IPVS the node picks the ClusterIP itself as its source"
-        if not rules.pods.detects(frontend.key.family):
-            return False, "no --cluster-cidr or --detect-local-mode tells pods from other clients"
-        if client.detected:
-            return False, "the client is a pod"
-        return True, f"the client is not {'a pod of this node' if client.kind == 'pod' else 'a pod'}"
+        ipvs = self.model.settings.mode == "ipvs"
+        cause = cause_for(rules, frontend, ipvs=ipvs, pod=client.detected, node=client.kind == "node")
+        match cause:
+            case "frontend" if frontend.kind == Kind.ClusterIP or frontend.inside_pool is not None:
+                why = "the Service has the annotation kpx/masquerade"
+            case "frontend":
+                why = "replies from any node must come back through this one"
+            case "node":
+                why = "the node's own traffic may go to another node"
+            case "masquerade-all":
+                why = "--masquerade-all is set"
+            case "bound-source":
+                why = "under IPVS the node picks the ClusterIP itself as its source"
+            case "not-a-pod":
+                why = f"the client is not {'a pod of this node' if client.kind == 'pod' else 'a pod'}"
+            case None if frontend.kind != Kind.ClusterIP:
+                why = "a Local policy preserves the client's address"
+            case None if client.detected:
+                why = "the client is a pod"
+            case None:
+                why = "no --cluster-cidr or --detect-local-mode tells pods from other clients"
+        return cause is not None, why
 
     def _endpoints(self, pool: Pool, masquerade: bool) -> list[Backend]:
         found = self.found

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 
 class Health:
@@ -26,13 +26,17 @@ class Health:
 
     def updated(self, refused: Iterable[str] = ()) -> None:
         """Everything that was waiting is committed, but for these Services."""
+        now = time.monotonic()
+        self.synced({service: self._refused_since.get(service, now) for service in refused}, None)
+
+    def synced(self, refused_since: Mapping[str, float], pending_since: float | None) -> None:
+        """The frontends' status after a sync, in monotonic time: refused Services, and the oldest change."""
         with self._lock:
-            now = time.monotonic()
-            self._refused_since = {service: self._refused_since.get(service, now) for service in refused}
+            self._refused_since = dict(refused_since)
             if self.last_updated is None:
                 self._refused_from_start.update(self._refused_since)
             self._refused_from_start.intersection_update(self._refused_since)
-            self._waiting_since = None
+            self._waiting_since = pending_since
             self.last_updated = time.time()
             self.ready = self.ready or not self._refused_since
 

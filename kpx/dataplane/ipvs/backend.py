@@ -1,7 +1,7 @@
 """The IPVS back end. In nftables mode it only drains and removes what IPVS mode left."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import closing
 
 from kpx.config.settings import Settings
@@ -48,7 +48,7 @@ class Ipvs:
         self._retired = shared
         self._inherits = self._settings.remove_kube_proxy_rules and not self._settings.service_proxy_name
 
-    def apply(self, rules: NodeRules, changes: Changes) -> Outcome:
+    def apply(self, rules: NodeRules, changes: Changes, deadline: float | None = None) -> Outcome:
         if self._retired:
             return self._nftables.apply(rules, changes)
         resources = self._resources = self._resources or Resources(
@@ -160,9 +160,12 @@ class Ipvs:
         yield from self._nftables.render(rules, front)
         yield from views.render(policy, rules, frontends)
 
-    def compare(self, rules: NodeRules, frontends: Mapping[Key, Frontend]) -> list[Difference]:
+    def compare(
+        self, rules: NodeRules, frontends: Mapping[Key, Frontend], only: Collection[Key] | None = None
+    ) -> list[Difference]:
         policy, front = self._split(rules, frontends)
-        return views.compare(policy, frontends, self._nftables.compare(rules, front))
+        found = views.compare(policy, frontends, self._nftables.compare(rules, front, only))
+        return [d for d in found if only is None or d.key is None or d.key in only]
 
     def shares(self, rules: NodeRules, frontend: Frontend, pool: Pool) -> dict[bytes, float]:
         policy = Policy(self._settings, rules)

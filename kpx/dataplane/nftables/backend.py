@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 
@@ -61,7 +61,7 @@ class Nftables:
         self.kernel.has_table(Table(4, TABLE))
         find_binding()
 
-    def apply(self, rules: NodeRules, changes: Changes) -> Outcome:
+    def apply(self, rules: NodeRules, changes: Changes, deadline: float | None = None) -> Outcome:
         if not self._stale and rules != self._rules:
             self._stale = self._digests != {f: rules_digest(s) for f, s in self._skeletons(rules).items()}
         if not self._stale:
@@ -185,12 +185,15 @@ class Nftables:
     def render(self, rules: NodeRules, frontends: Mapping[Key, Frontend]) -> Iterator[str]:
         return render(self._skeletons(rules), rules, frontends)
 
-    def compare(self, rules: NodeRules, frontends: Mapping[Key, Frontend]) -> list[Difference]:
+    def compare(
+        self, rules: NodeRules, frontends: Mapping[Key, Frontend], only: Collection[Key] | None = None
+    ) -> list[Difference]:
         with Kernel() as kernel:
             return [
                 difference
                 for family, skeleton in self._skeletons(rules).items()
                 for difference in compare_table(kernel, family, skeleton, rules, frontends)
+                if only is None or difference.key is None or difference.key in only
             ]
 
     def shares(self, rules: NodeRules, frontend: Frontend, pool: Pool) -> dict[bytes, float]:

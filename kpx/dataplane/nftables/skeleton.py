@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from kpx.dataplane import masquerade
 from kpx.dataplane.nftables.layout import (
     ALLOWED,
     BASE_CHAINS,
@@ -162,12 +163,14 @@ class Skeleton:
         if door == "addr":
             entry.insert(0, f"{key} @addr-filtered~ jump source-filter~")
             # Any frontend that gets here unmarked is a ClusterIP.
-            if self._rules.masquerade_all:
-                entry.append(mark)
-            elif outsider := self._pod("!="):
-                entry.append(f"{outsider} {mark}")
-            if self._ipvs:  # the node picks a bound ClusterIP as its own source
-                entry.append(f"{self._ip} saddr @cluster-ips~ {mark}")
+            clients = {
+                "masquerade-all": "",
+                "not-a-pod": f"{self._pod('!=')} ",
+                "bound-source": f"{self._ip} saddr @cluster-ips~ ",
+            }
+            entry += [
+                clients[c] + mark for c in masquerade.for_cluster_ips(self._rules, self._family, self._ipvs)
+            ]
         pod = self._pod("==")
         split = [
             *([f"{pod} goto {inside}-pool~"] if pod else []),

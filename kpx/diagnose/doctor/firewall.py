@@ -1,48 +1,26 @@
-"""Finds firewall chains that drop whatever they do not name. kpx adds no accept rules to get round them."""
+"""Reports firewall chains that drop whatever they do not name. kpx adds no accept rules to get round them."""
 
-import re
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from kpx.dataplane.netlink import DUMP, attrs, each_attr, read_native, read_text, text
-from kpx.dataplane.nftables.kernel import Kernel
-from kpx.dataplane.nftables.messages import GETCHAIN, GETRULE, SUBSYSTEM
+from kpx.dataplane.firewall import legacy_default_drops, nftables_default_drops
 from kpx.dataplane.takeover.legacy import Legacy
 from kpx.diagnose.desired import Inputs
 from kpx.diagnose.report import Result
 from kpx.errors import KpxError
 from kpx.net import FAMILIES
 
-# <linux/netfilter.h> and <linux/netfilter/nf_tables.h>
-_FAMILIES = {1: "inet", 2: "ip", 10: "ip6"}
-_HOOKS = {1: "input", 2: "forward"}
-_DROP, _ACCEPT, _CT_STATUS = ((n).to_bytes(4) for n in (0, 1, 2))
-_STATE_MASK, _STATE_DNAT = slice(150, 152), 1 << 7  # in struct xt_conntrack_mtinfo3
-_IPTABLES = {"ip": "iptables", "ip6": "ip6tables"}
-_SAVED = {
-    r"-j ACCEPT": ["accept"],
-    r"-j (DROP|REJECT.*)": ["drop"],
-    r"-m conntrack --ctstate \S*DNAT -j ACCEPT": ["dnat", "accept"],
-}
-
-
-class _Wall(NamedTuple):
-    hook: str
-    place: str
-    opening: str  # the command that lets translated connections through
-
 
 def firewall(inputs: Inputs) -> Iterator[Result]:
-    walls = list(_nftables_walls())
+    chains = list(nftables_default_drops())
     for legacy in map(Legacy, FAMILIES):
         try:
-            walls += _legacy_walls(legacy)
+            chains += legacy_default_drops(legacy)
         except KpxError as error:
             yield Result("firewall", "skipped", f"{legacy.name} cannot be read: {error}")
-    for wall in walls:
-        detail = f"{wall.place} drops what it does not accept, which may include "
-        if wall.hook == "forward":
-            remedy = f"If the network plugin does not already accept it, run: {wall.opening}"
+    for chain in chains:
+        detail = f"{chain.place} drops what it does not accept, which may include "
+        if chain.hook == "forward":
+            remedy = f"If the network plugin does not already accept it, run: {chain.opening}"
             yield Result("firewall", "warning", f"{detail}forwarded Service and NodePort traffic", remedy)
         else:
             ports = "health checks and endpoints on the host's network"
@@ -50,71 +28,5 @@ def firewall(inputs: Inputs) -> Iterator[Result]:
                 ports = "all Service and NodePort traffic, which IPVS takes as input"
             remedy = "Accept there the NodePort range, the health port, and traffic for Service addresses."
             yield Result("firewall", "warning", detail + ports, remedy)
-    if not walls:
+    if not chains:
         yield Result("firewall", "ok", "no chain drops Service traffic by default")
-
-
-def _nftables_walls() -> Iterator[_Wall]:
-    with Kernel() as kernel:
-        for body in list(kernel.find(SUBSYSTEM << 8 | GETCHAIN, bytes(4), DUMP)):
-            found, family = attrs(body, 4), _FAMILIES.get(body[0])
-            hook = _HOOKS.get(int.from_bytes(attrs(found.get(4, b"")).get(1, b"")))
-            if not family or not hook:
-                continue
-            table, chain = read_text(found[1]), read_text(found[3])
-            question = body[:1] + bytes(3) + text(1, table) + text(2, chain)
-            rules = [_words(attrs(rule, 4)) for rule in kernel.find(SUBSYSTEM << 8 | GETRULE, question, DUMP)]
-            if not _is_wall(hook, found.get(5) == _DROP, rules):
-                continue
-            opening = f"nft insert rule {family} {table} {chain} ct status dnat accept"
-            if (table, chain) == ("filter", "FORWARD") and family in _IPTABLES:
-                opening = _iptables_opening(_IPTABLES[family])
-            yield _Wall(hook, f"chain {chain} of table {family} {table}", opening)
-
-
-def _iptables_opening(program: str) -> str:
-    return f"{program} -I FORWARD -m conntrack --ctstate DNAT -j ACCEPT"
-
-
-def _is_wall(hook: str, drops_by_default: bool, rules: list[list[str]]) -> bool:
-    for rule in rules:
-        if rule == ["accept"] or (hook == "forward" and rule == ["dnat", "accept"]):
-            return False
-        if rule == ["drop"]:
-            return True
-    return drops_by_default
-
-
-def _words(rule: dict[int, bytes]) -> list[str]:
-    """A rule as "dnat", "accept", "drop", and "other" for any further condition or action."""
-    words: list[str] = []
-    for _, packed in each_attr(rule.get(4, b"")):
-        expression = attrs(packed)
-        kind, data = read_text(expression.get(1, b"")), attrs(expression.get(2, b""))
-        extension = read_text(data.get(1, b"")) if kind in ("match", "target") else ""
-        if kind in ("counter", "log") or extension == "comment":
-            continue
-        if kind in ("bitwise", "cmp") and words == ["dnat"]:
-            continue
-        verdict = attrs(attrs(data.get(2, b"")).get(2, b"")).get(1) if kind == "immediate" else None
-        if kind == "reject" or extension == "REJECT" or verdict == _DROP:
-            words.append("drop")
-        elif verdict == _ACCEPT:
-            words.append("accept")
-        elif (kind == "ct" and data.get(2) == _CT_STATUS) or (
-            extension == "conntrack" and read_native(data.get(3, b"")[_STATE_MASK]) & _STATE_DNAT
-        ):
-            words.append("dnat")
-        else:
-            words.append("other")
-    return words
-
-
-def _legacy_walls(legacy: Legacy) -> Iterator[_Wall]:
-    for table in legacy.read():
-        for hook in _HOOKS.values() if table.name == "filter" else ():
-            chain = hook.upper()
-            lines = [rule.name.partition(" ")[2] for rule in table.rules if rule.chain == chain]
-            rules = [words for line in lines for form, words in _SAVED.items() if re.fullmatch(form, line)]
-            if _is_wall(hook, table.policies.get(chain) == "DROP", rules):
-                yield _Wall(hook, f"chain {chain} of {legacy.name}", _iptables_opening(legacy.name))

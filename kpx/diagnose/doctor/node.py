@@ -4,14 +4,8 @@ import errno
 from collections.abc import Iterator
 from pathlib import Path
 
-from kpx.dataplane import addresses, sysctl
+from kpx.dataplane import addresses, backends, sysctl
 from kpx.dataplane.netlink import NetlinkError
-from kpx.dataplane.nftables import library
-from kpx.dataplane.nftables.kernel import Kernel
-from kpx.dataplane.nftables.layout import IP, IPVS_TABLE, TABLE
-from kpx.dataplane.nftables.marker import node_marker
-from kpx.dataplane.nftables.messages import Table
-from kpx.dataplane.nftables.skeleton import Skeleton
 from kpx.dataplane.takeover.leftovers import Leftovers
 from kpx.diagnose.daemon import lock_sockets
 from kpx.diagnose.desired import Inputs
@@ -22,7 +16,6 @@ from kpx.plan.node import Host, node_rules
 from kpx.sync.host import local_host
 from kpx.text import some
 
-_TRIAL_TABLE = "doctor-trial"
 _FORWARDING = {4: "net.ipv4.ip_forward", 6: "net.ipv6.conf.all.forwarding"}
 _BRIDGING = {4: "net.bridge.bridge-nf-call-iptables", 6: "net.bridge.bridge-nf-call-ip6tables"}
 _CONNTRACK = "net.netfilter.nf_conntrack_"
@@ -30,7 +23,7 @@ _CONNTRACK = "net.netfilter.nf_conntrack_"
 
 def privileges() -> Result:
     try:
-        node_marker()
+        backends.installed()
     except KpxError as error:
         if isinstance(error, NetlinkError) and error.errno in (errno.EPERM, errno.EACCES):
             remedy = "Run as root, or in a container with CAP_NET_ADMIN and the host's network."
@@ -41,26 +34,17 @@ def privileges() -> Result:
 
 def binding(inputs: Inputs) -> Iterator[Result]:
     try:
-        yield Result("binding", "ok", f"the nftables module is in {library.find_binding()}")
+        yield Result("binding", "ok", f"the nftables module is in {backends.binding_directory()}")
     except KpxError:
         remedy = "Install the distribution's python3-nftables package."
         yield Result("binding", "error", "the nftables Python binding is missing", remedy)
 
 
 def features(inputs: Inputs) -> Iterator[Result]:
-    """One transaction makes kpx's fixed rules in another table and deletes it, so no packet meets them."""
     host, settings = Host(addresses.families()), inputs.settings
-    wanted = node_rules(settings, None, host, ())
-    script = ""
-    for family in host.families:
-        text = Skeleton(family, wanted, settings.mode == "ipvs").text(1)
-        script += text.replace(f" {TABLE} {{", f" {_TRIAL_TABLE} {{", 1)
-        script += f"delete table {IP[family]} {_TRIAL_TABLE}\n"
-    try:
-        library.run(script)
-    except library.RulesRefused as error:
+    if refusal := backends.try_rules(settings, node_rules(settings, None, host, ())):
         remedy = "Use Linux 5.13 or later, with nf_tables' nat, masq, fib, numgen, hash and reject modules."
-        yield Result("kernel", "error", str(error).partition(". kpx needs")[0], remedy)
+        yield Result("kernel", "error", refusal, remedy)
     else:
         yield Result("kernel", "ok", f"it takes kpx's rules for {_families(host.families)}")
 
@@ -72,12 +56,8 @@ def _families(families: tuple[Family, ...] | list[Family]) -> str:
 def ipvs(inputs: Inputs) -> Iterator[Result]:
     if inputs.settings.mode != "ipvs":
         return
-    from kpx.dataplane.ipvs.control import Control
-    from kpx.dataplane.ipvs.prepare import check_scheduler
-
-    with Control() as channel:
-        if not lock_sockets():  # the trial makes a virtual server, and a running kpx has made it already
-            check_scheduler(channel, inputs.settings.ipvs.scheduler)
+    # The trial makes a virtual server, and a running kpx has made it already.
+    backends.try_ipvs(None if lock_sockets() else inputs.settings.ipvs.scheduler)
     if lock_sockets() and sysctl.read("net.ipv4.vs.conntrack") != 1:
         yield Result("ipvs", "error", "IPVS cannot masquerade", "sysctl -w net.ipv4.vs.conntrack=1")
     else:
@@ -85,7 +65,7 @@ def ipvs(inputs: Inputs) -> Iterator[Result]:
 
 
 def rules(inputs: Inputs) -> Iterator[Result]:
-    marker, running = node_marker(), bool(lock_sockets())
+    marker, running = backends.installed(), bool(lock_sockets())
     if marker and (running or marker.source == "files"):
         origin = "kpx is running" if running else "they came from files"
         yield Result("rules", "ok", f"this node has rules in {marker.mode} mode, and {origin}")
@@ -151,9 +131,8 @@ def headroom(count: int | None, limit: int | None) -> Result:
 def other_proxies(inputs: Inputs) -> Iterator[Result]:
     leftovers = Leftovers()
     found = [leftover.what for leftover in leftovers.found]
-    with Kernel() as kernel:
-        if addresses.ipvs_link() and not kernel.has_table(Table(4, IPVS_TABLE)):
-            found.append(f"link {addresses.IPVS_LINK}")
+    if addresses.ipvs_link() and not backends.owns_ipvs():
+        found.append(f"link {addresses.IPVS_LINK}")
     if found and inputs.settings.service_proxy_name:
         yield Result("other-proxies", "ok", "kube-proxy has rules here, as --service-proxy-name expects")
     elif found:

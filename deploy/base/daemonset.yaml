@@ -55,8 +55,11 @@ spec:
           volumeMounts:
             - {name: kubeadm, mountPath: /var/lib/kube-proxy, readOnly: true}
             - {name: xtables-lock, mountPath: /run/xtables.lock}
+            - {name: tmp, mountPath: /tmp}
       volumes:
         - name: kubeadm
           configMap: {name: kube-proxy, optional: true}
         - name: xtables-lock
           hostPath: {path: /run/xtables.lock, type: FileOrCreate}
+        - name: tmp # for a kubeconfig's inline certificates, which should not reach the disk
+          emptyDir: {medium: Memory, sizeLimit: 16Mi}

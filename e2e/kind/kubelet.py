@@ -83,6 +83,8 @@ class Pod:
         return mounts
 
     def _volume(self, volume: Object) -> Path:
+        if "emptyDir" in volume:
+            return self._files({})
         if "hostPath" in volume:
             return self._files({"file": ""}) / "file"
         try:

@@ -20,12 +20,19 @@ def tune_node(settings: Settings) -> None:
     if sysctl.read(_PREFIX + "max") is None:
         _load_conntrack()
     for name, value in conntrack_sysctls(settings.conntrack, os.cpu_count() or 1).items():
+        if name == "max" and _is_higher(sysctl.read(_PREFIX + name), value):
+            continue
         # The hash table is the whole machine's. Unlike the module's hashsize parameter, which does the same,
         # the sysctl is read-only outside the first network namespace.
         if sysctl.write(_PREFIX + name, value) and name == "max":
             buckets = sysctl.read(_PREFIX + "buckets")
             if buckets is not None and buckets < value // 4:
                 sysctl.write(_PREFIX + "buckets", value // 4)
+
+
+def _is_higher(limit: int | None, wanted: int) -> bool:
+    """Lowering a limit could drop connections. 0 is no limit at all."""
+    return limit is not None and (limit == 0 or limit > wanted)
 
 
 def conntrack_sysctls(conntrack: Conntrack, cpus: int) -> dict[str, int]:

@@ -17,3 +17,12 @@ def test_the_hash_table_grows_with_the_limit_and_never_shrinks(tmp_path, monkeyp
     tune_node(Settings("n1", oom_score_adj=None, conntrack=conntrack))
     assert [(tmp_path / name).read_text() for name in ("max", "buckets")] == ["1000000", after]
     assert "tcp_timeout_established to 86400: this kernel has no such setting" in caplog.text
+
+
+@pytest.mark.parametrize("limit", ["2000000", "0"])
+def test_a_higher_limit_stays_and_earns_no_advice(tmp_path, monkeypatch, caplog, limit):
+    monkeypatch.setattr(sysctl, "_path", lambda name: tmp_path / name.rpartition("conntrack_")[2])
+    (tmp_path / "max").write_text(limit)
+    tune_node(Settings("n1", oom_score_adj=None, conntrack=Conntrack(max_per_core=1, min=1_000_000)))
+    assert (tmp_path / "max").read_text() == limit
+    assert "conntrack_max" not in caplog.text

@@ -15,6 +15,7 @@ from e2e.lab.probe import TIMEOUT, hold, probe
 from e2e.lab.proxy import Proxy
 from e2e.lab.traffic import Traffic
 from e2e.lab.wait import until
+from kpx.kube.objects import PROXY_NAME_LABEL, SERVICE_NAME_LABEL
 
 REMOVE = "--remove-kube-proxy-rules"
 OTHER_PORTS = ("--healthz-bind-address=0.0.0.0:10266", "--metrics-bind-address=127.0.0.1:10269")
@@ -277,6 +278,34 @@ def test_beside_kube_proxy_each_serves_its_own_services(lab, mode):
         old.stop()
         kpx.stop()
         kpx.cleanup()
+
+
+@pytest.mark.parametrize("mode", ["nftables", "iptables-nft"])
+def test_beside_kube_proxy_the_label_moves_a_service_both_ways_and_fails_no_connection(lab, mode):
+    def label(value):
+        """As the controllers do it: the slices follow the Service."""
+        patch = json.dumps({"metadata": {"labels": {PROXY_NAME_LABEL: value}}})
+        slices = [each["metadata"] for each in lab.cluster.items("EndpointSlice")]
+        names = [f"endpointslice/{m['name']}" for m in slices if m["labels"][SERVICE_NAME_LABEL] == "web"]
+        for name in ("service/web", *names):
+            lab.net.switch.run(
+                "kubectl", f"--kubeconfig={lab.cluster.kubeconfig}", "patch", name, "-p", patch
+            )
+
+    def in_kube_proxy():
+        return WEB in (lab.run("nft", "list", "table", "kube-proxy") if mode == "nftables" else lab.run(save))
+
+    save = f"{mode}-save"
+    lab.kube_proxy(mode)
+    kpx = lab.kpx("--service-proxy-name=kpx", "--iptables-sync-period=6s", *OTHER_PORTS)
+    with traffic(lab.net) as unbroken:
+        label("kpx")
+        until(lambda: not in_kube_proxy(), "kube-proxy to drop the Service")
+        unbroken()
+        label(None)
+        until(in_kube_proxy, "kube-proxy to take the Service")
+        until(lambda: WEB not in lab.run("nft", "list", "table", "kpx"), "kpx to drop the Service", 60)
+    assert "Service default/web has lost its label" in kpx.logs()
 
 
 @pytest.mark.slow_in_vm

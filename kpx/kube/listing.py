@@ -45,7 +45,8 @@ def selectors_for(node_name: str, proxy_name: str | None) -> dict[ObjectKind, Se
     if proxy_name and not _LABEL_VALUE.fullmatch(proxy_name):
         raise InputError(f"--service-proxy-name {proxy_name!r} is not a label value: use a name such as kpx")
     if proxy_name is not None:
-        label = f"{PROXY_NAME_LABEL}={proxy_name}" if proxy_name else f"!{PROXY_NAME_LABEL}"
+        # A named proxy sees every Service: through a selector, a lost label would look like a deletion.
+        label = "" if proxy_name else f"!{PROXY_NAME_LABEL}"
         wanted["Service"] = Selectors(label, "spec.clusterIP!=None")
         # Only the Service's label says whose it is: a hand-written slice does not follow that label.
         wanted["EndpointSlice"] = Selectors(f"!{HEADLESS_LABEL}")

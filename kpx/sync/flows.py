@@ -21,7 +21,12 @@ class FlowCleaner:
         self._live: dict[Key, Frontend] = {}
         self._node: frozenset[bytes] = frozenset()
         self._due: set[Key] = set()
+        self._handed_over: set[Key] = set()
         self._wake = threading.Condition()
+
+    def hand_over(self, keys: Iterable[Key]) -> None:
+        """Another proxy serves these now, so their flows stay when their removal is committed."""
+        self._handed_over.update(key for key in keys if key.protocol == UDP)
 
     def committed(self, changes: Iterable[tuple[Key, Frontend | None]]) -> None:
         due = []
@@ -33,6 +38,10 @@ class FlowCleaner:
                 self._live[key] = frontend
             elif old:
                 del self._live[key]
+            if key in self._handed_over:
+                self._handed_over.remove(key)
+                if not frontend:
+                    continue
             if not (old and frontend and old.serving == frontend.serving):
                 due.append(key)
         self._add(due)

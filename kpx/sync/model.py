@@ -3,6 +3,7 @@
 import logging
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from kpx.config.settings import Settings
 from kpx.frontend import Frontend, HealthCheck, Key, NodeRules
@@ -11,6 +12,7 @@ from kpx.plan import claims
 from kpx.plan.findings import Finding, about, unusable
 from kpx.plan.node import Host, NodeView, node_rules, node_view
 from kpx.plan.service import Plan, plan_service
+from kpx.sync.leaving import Leaving
 from kpx.sync.store import Store
 
 log = logging.getLogger(__name__)
@@ -25,6 +27,7 @@ class Delta(Struct):
     health: dict[str, HealthCheck | None] = {}
     raised: list[Finding] = []
     cleared: list[Finding] = []
+    handed_over: list[Key] = []  # gone to another proxy, so their flows are still good
 
 
 class Model:
@@ -40,6 +43,7 @@ class Model:
         self._findings: dict[str | Key | None, tuple[Finding, ...]] = {}  # by Service, key, or neither
         self._api_keys: frozenset[Key] = frozenset()
         self._surroundings: object = None
+        self._leaving = Leaving(settings.service_proxy_name, settings.sync_period)
 
     @classmethod
     def of(cls, settings: Settings, snapshot: Snapshot, host: Host) -> "Model":
@@ -63,6 +67,7 @@ class Model:
         delta = Delta()
         keys = self._follow_node()
         touched, self.store.touched = self.store.touched, set()
+        touched.update(self._leaving.expired())
         for name in touched:
             self._plan_service(name, keys, delta)
         for key in keys:
@@ -88,14 +93,20 @@ class Model:
 
     def _plan_service(self, name: str, keys: set[Key], delta: Delta) -> None:
         old, new = self.plans.pop(name, _NOTHING), _NOTHING
-        if service := self.store.services.get(name):
+        service = self.store.services.get(name)
+        leaving = self._leaving.as_ours(name, service, served=bool(old.frontends))
+        if service:
             try:
-                new = plan_service(service, self.store.slices_of(name), self.view)
+                new = plan_service(leaving or service, self.store.slices_of(name), self.view)
             except Exception as error:  # one Service must not block the others
                 log.exception("Planning Service %s failed", name)
                 cause = f"kpx failed on it ({error!r}), so its rules stay as they were."
                 failure = about(service, "internal-error", "error", cause, "Report this as a bug.")
                 new = Plan(old.frontends, (failure,), old.health)
+            if leaving:  # kube-proxy needs the health check port at once
+                new = replace(new, health=None)
+            elif self.view.proxy_name and service.proxy_name is None:
+                delta.handed_over += [frontend.key for frontend in old.frontends]
             self.plans[name] = new
         for frontend in old.frontends:
             self._claims[frontend.key] = tuple([f for f in self._claims[frontend.key] if f.service != name])

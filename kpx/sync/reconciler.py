@@ -27,6 +27,7 @@ class Reconciler:
         delta = self._model.plan()
         self._pending.update(delta.frontends)
         self._health.update(delta.health)
+        self._flows.hand_over(delta.handed_over)
         return delta
 
     def commit(self, *, retry_refused: bool = False) -> Synced:

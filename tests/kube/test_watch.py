@@ -178,9 +178,9 @@ def test_a_connection_that_the_server_closed_while_idle_is_no_outage(play, pause
     assert not pauses
 
 
-def test_a_proxy_name_selects_services_but_not_slices_and_wants_no_service_cidrs(server):
+def test_a_proxy_name_sees_services_of_any_label_and_wants_no_service_cidrs(server):
     wanted = selectors_for("n1", "kpx")
-    assert wanted["Service"].labels == "service.kubernetes.io/service-proxy-name=kpx"
+    assert wanted["Service"].labels == ""
     assert wanted["EndpointSlice"].labels == "!service.kubernetes.io/headless"
 
     def emit(news):

@@ -66,6 +66,9 @@ class FaultyProxy(Proxy):
         (self._directory / "next").write_text(str(value))
         (self._directory / "next").rename(self._directory / fault)
 
+    def is_on(self, fault):
+        return (self._directory / fault).exists()
+
     def start(self, wait=True):
         argv = [sys.executable, "-P", launcher.__file__, self._directory, "run", *self.arguments()]
         self._process = Process(self.node, argv, self._directory / "log")

@@ -1,20 +1,29 @@
-"""kpx with faults patched in: `python launcher.py DIRECTORY run ...`.
+"""kpx in surroundings that misbehave: `python launcher.py DIRECTORY run ...`.
 
-Each fault is on while a file of its name is in the directory, so a test can switch it at run time.
+Nothing of kpx is replaced. The faults enter where it meets the system: its netlink sockets, the programs
+that it starts, and its threads. Each is on while a file of its name is in the directory, so a test can
+switch it at run time.
 """
 
+import ctypes
+import ipaddress
 import os
+import re
+import shlex
 import signal
+import socket
+import struct
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
-from typing import Any
 
 SWITCHES = Path(sys.argv[1] if __name__ == "__main__" else "")
+_ACK, _DUMP = 0x4, 0x300  # <linux/netlink.h>
+_writes = count(1)
 
 
 def setting(fault: str) -> str:
@@ -23,130 +32,79 @@ def setting(fault: str) -> str:
     return ""
 
 
-def other_layout() -> None:
-    """Another version number, and other names for the sets and chains."""
-    from kpx.dataplane.nftables import layout
-
-    layout.LAYOUT_VERSION += 1
-    layout.versioned = lambda name, generation: f"{name}-next.{generation}"
-
-    from kpx.dataplane.nftables.skeleton import Skeleton
-
-    lines = Skeleton._lines
-    Skeleton._lines = lambda self: (line.replace("~", "-next~") for line in lines(self))  # type: ignore[method-assign]
-
-
-def faulty_netlink() -> None:
-    from kpx.dataplane import netlink
-    from kpx.net import parse_address
-
-    write, count = netlink.Socket.write, 0
-
-    def faulty_write(self: netlink.Socket, data: bytes) -> list[tuple[int, int]]:
-        nonlocal count
-        refused = setting("refuse")
-        if refused == "everything" or (refused and parse_address(refused) in data):
-            data = data.replace(b"kpx\0", b"kpy\0")  # no such table, so the real kernel refuses it
-        if scheduler := setting("lose-scheduler").encode():
-            data = data.replace(scheduler + b"\0", b"z" * len(scheduler) + b"\0")  # which no kernel has
-        failures = write(self, data)
-        count += 1
-        if setting("kill-after-write") == str(count):
-            os.kill(os.getpid(), signal.SIGKILL)
-        if setting("terminate-after-write") == str(count):
-            os.kill(os.getpid(), signal.SIGTERM)
-        return failures
-
-    netlink.Socket.write = faulty_write  # type: ignore[method-assign]
+class FaultySocket(socket.socket):
+    def send(self, data: bytes, flags: int = 0) -> int:  # type: ignore[override]
+        if self.family != socket.AF_NETLINK or _is_question(data):
+            return super().send(data, flags)
+        sent = super().send(_damaged(bytes(data)), flags)
+        _meddle(data)
+        number = str(next(_writes))
+        for fault, which in (("kill-after-write", signal.SIGKILL), ("terminate-after-write", signal.SIGTERM)):
+            if setting(fault) == number:
+                os.kill(os.getpid(), which)
+        return sent
 
 
-def crashing_library() -> None:
-    from kpx.dataplane.nftables import library, loader
-
-    run, real = library.run, loader.__file__
-    crash = SWITCHES / "abort.py"
-    crash.write_text("import os, resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); os.abort()")
-
-    def faulty_run(commands: str) -> None:
-        loader.__file__ = str(crash) if setting("crash-library") else real
-        run(commands)
-
-    library.run = faulty_run
+def _is_question(data: bytes) -> bool:
+    [flags] = struct.unpack_from("=H", data, 6)
+    return bool(flags & _ACK) or flags & _DUMP == _DUMP
 
 
-def meddling() -> None:
-    """Run an nft command once, at the end of a full load's writes, when kpx is not listening."""
-    from kpx.dataplane.nftables import writer
-
-    write = writer.write
-
-    def meddled(kernel: Any, applied: Any, *rest: Any) -> Any:
-        refused = write(kernel, applied, *rest)
-        if command := setting("meddle"):
-            (SWITCHES / "meddle").unlink()
-            subprocess.run(["nft", command.replace(".N", f".{applied.describer.generation}")], check=True)
-        return refused
-
-    writer.write = meddled  # type: ignore[assignment]
+def _damaged(data: bytes) -> bytes:
+    """The real kernel refuses a table or a scheduler that it does not have."""
+    refused = setting("refuse")
+    if refused == "everything" or (refused and ipaddress.ip_address(refused).packed in data):
+        data = data.replace(b"kpx\0", b"kpy\0")
+    if scheduler := setting("lose-scheduler").encode():
+        data = data.replace(scheduler + b"\0", b"z" * len(scheduler) + b"\0")
+    return data
 
 
-def late_threads() -> None:
-    """Hold one thread back for as long as the switch names it, as a busy scheduler might."""
-    run = threading.Thread.run
-
-    def held(self: threading.Thread) -> None:
-        while setting("hold-thread") == self.name:
-            time.sleep(0.05)
-        run(self)
-
-    threading.Thread.run = held  # type: ignore[method-assign]
+def _meddle(written: bytes) -> None:
+    """`ADDRESS COMMAND` runs nft once the address is first written. `.N` is that write's generation."""
+    address, _, command = setting("meddle").partition(" ")
+    if command and ipaddress.ip_address(address).packed in written:
+        (SWITCHES / "meddle").unlink()
+        [generation, *_] = re.findall(rb"[a-z](\.\d+)\0", written)
+        subprocess.run(["nft", command.replace(".N", generation.decode())], check=True)
 
 
-def dying(owner: Any, method: str, fault: str) -> None:
-    original: Callable[..., object] = getattr(owner, method)
-
-    def faulty(*args: object, **kwargs: object) -> object:
-        if setting("die") == fault:
-            raise RuntimeError(f"injected into thread {threading.current_thread().name}")
-        return original(*args, **kwargs)
-
-    setattr(owner, method, faulty)
+def crashing_interpreter() -> str:
+    """Stands in for Python in the children that kpx starts, and aborts as libnftables can."""
+    path = SWITCHES / "python"
+    switch, python = shlex.quote(str(SWITCHES / "crash-library")), shlex.quote(sys.executable)
+    path.write_text(f'#!/bin/sh\n[ -s {switch} ] && ulimit -c 0 && kill -ABRT $$\nexec {python} "$@"\n')
+    path.chmod(0o755)
+    return str(path)
 
 
-def dying_workers() -> None:
-    from kpx.kube import events, stream
-    from kpx.sync.model import Model
-
-    dying(stream, "decode", "watcher")
-    dying(events.EventWriter, "_publish", "events")
-    dying(Model, "plan", "sync")
+def hold_thread(*_: object) -> None:
+    """As each thread starts: it waits for as long as the switch names it, as under a busy scheduler."""
+    sys.setprofile(None)
+    while setting("hold-thread") == threading.current_thread().name:
+        time.sleep(0.05)
 
 
-def undecodable_service() -> None:
-    """The real API server stores no object that kpx cannot decode, so one is damaged on its way in."""
-    from kpx.kube import decode
+class InjectedError(RuntimeError):
+    pass
 
-    original = decode.decode
 
-    def faulty(kind: Any, raw: Any, origin: str = "") -> Any:
-        data = bytes(raw)
-        if b'"name":"damaged"' in data:
-            data = data.replace(b'"port":80', b'"port":"eighty"')
-        return original(kind, data, origin)
-
-    decode.decode = faulty
+def kill_thread() -> None:
+    """The thread that the switch names raises when it next runs. The switch then goes."""
+    while not (named := [t for t in threading.enumerate() if t.name == setting("die")]):
+        time.sleep(0.1)
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(
+        ctypes.c_ulong(named[0].ident), ctypes.py_object(InjectedError)
+    )
+    (SWITCHES / "die").unlink()
 
 
 def main() -> None:
     del sys.argv[1]
-    if setting("other-layout"):
-        other_layout()
-    undecodable_service()
-    faulty_netlink()
-    crashing_library()
-    meddling()
-    late_threads()
-    dying_workers()
+    socket.socket = FaultySocket  # type: ignore[misc]
+    sys.executable = crashing_interpreter()
+    threading.Thread(target=kill_thread, daemon=True).start()
+    threading.setprofile(hold_thread)
 
     from kpx.cli.main import main as kpx
 

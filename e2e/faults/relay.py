@@ -37,6 +37,7 @@ class Call:
     gone: bool = False  # a watch is accepted, and its only event is a 410
     cut_next: bool = False  # a watch ends in the middle of its next event
     silent: bool = False  # a watch stays open and passes nothing on
+    rewrite: Callable[[bytes], bytes] = bytes  # applied to each list and each event
     status: int = 0
     open: bool = False
 
@@ -165,7 +166,7 @@ class _Handler(BaseHTTPRequestHandler):
                         kept = {
                             k: v for k, v in reply.getheaders() if k in ("Content-Encoding", "Retry-After")
                         }
-                        self._answer(call, reply.status, kept, reply.read())
+                        self._answer(call, reply.status, kept, call.rewrite(reply.read()))
             finally:
                 call.open = False
                 self.server.links.discard(link)
@@ -191,7 +192,7 @@ class _Handler(BaseHTTPRequestHandler):
                 self._chunk(line[: len(line) // 2])
                 break
             if not call.silent:
-                self._chunk(line)
+                self._chunk(call.rewrite(line))
         if call.silent:
             self.close_connection = True
             self.rfile.read(1)  # until the client gives up

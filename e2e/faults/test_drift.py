@@ -81,7 +81,7 @@ def test_a_hand_edit_is_undone_and_harms_no_other_service(net, proxy, edit):
 )
 @pytest.mark.proxies("nftables")
 def test_an_edit_in_the_middle_of_a_full_load_is_undone(net, faulty, edit):
-    faulty.switch("meddle", edit)
+    faulty.switch("meddle", f"{WEB} {edit}")
     faulty.start()
     reaches(net, WEB, A)
     assert not differences(faulty)

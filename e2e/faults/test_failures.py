@@ -94,16 +94,21 @@ def test_nftables_serves_a_service_whose_ipvs_scheduler_the_kernel_lacks(net, cl
     assert "default/extra" in differences(faulty)
 
 
-def test_an_object_that_cannot_be_decoded_is_named_and_blocks_no_other(net, cluster, faulty):
-    faulty.start()
+def test_an_object_that_cannot_be_decoded_is_named_and_blocks_no_other(net, cluster, relay, start_proxy):
+    def damage(call):
+        """The real API server stores no object that kpx cannot decode."""
+        call.rewrite = lambda data: data.replace(b'"port":4242', b'"port":"eighty"')
+
+    relay.fault = damage
+    proxy = start_proxy(kubeconfig=relay.kubeconfig)
     with unharmed(net):
-        cluster.apply(*service("damaged", "10.96.1.8", A))
+        cluster.apply(objects.service("damaged", "10.96.1.8", [{"port": 4242}]))
         change_everything(cluster)
         sees_every_change(net)
-        until(lambda: "default/damaged" in faulty.logs(), "the object to be named")
-        faulty.restart()  # now it is one item of a list
+        until(lambda: "default/damaged" in proxy.logs(), "the object to be named")
+        proxy.restart()  # now it is one item of a list
         sees_every_change(net)
-        until(lambda: "default/damaged" in faulty.logs(), "the object to be named again")
+        until(lambda: "default/damaged" in proxy.logs(), "the object to be named again")
     assert health(net.node, "/livez") == 200
 
 
@@ -137,12 +142,13 @@ def test_an_address_that_must_be_bound_stops_kpx_before_any_rule_however_late_it
     assert "kpx" not in net.node.run("nft", "list", "tables").stdout
 
 
-@pytest.mark.parametrize("worker", ["watcher", "events", "sync"])
+@pytest.mark.parametrize("worker", ["Service watch", "Event writer", "MainThread"])
 def test_when_a_worker_dies_kpx_exits_with_an_error_and_the_rules_stay(net, cluster, faulty, worker):
     faulty.start()
     with unharmed(net):
         faulty.switch("die", worker)
+        until(lambda: not faulty.is_on("die"), "the fault to be injected")
         cluster.apply(objects.endpoint_slice("db", [A], [{"name": "mysql", "port": 3306}]))
         cluster.apply(objects.service("db", "10.96.1.7"))
         assert faulty.process.wait() > 0
-    assert "injected" in faulty.logs()
+    assert "InjectedError" in faulty.logs()

@@ -1,5 +1,6 @@
 """kpx is stopped or killed, and comes back, perhaps changed."""
 
+import re
 import signal
 from contextlib import ExitStack, contextmanager
 from itertools import count
@@ -22,6 +23,7 @@ from e2e.faults.deployment import (
     unharmed,
 )
 from e2e.lab.probe import TIMEOUT, hold, probe
+from e2e.lab.released import released_source
 from e2e.lab.wait import until
 
 pytestmark = pytest.mark.usefixtures("deployment")
@@ -112,22 +114,25 @@ def test_a_change_of_configuration_disturbs_nothing(net, cluster, start_proxy):
 
 
 @pytest.mark.slow_in_vm
-def test_another_layout_version_and_back_disturbs_nothing(net, cluster, faulty):
-    def ruleset():
-        return net.node.run("nft", "list", "ruleset").stdout
+def test_a_rollback_to_the_release_and_the_upgrade_from_it_disturb_nothing(net, cluster, start_proxy):
+    def names():
+        """Of sets, maps and chains, without their generation."""
+        ruleset = net.node.run("nft", "--terse", "list", "ruleset").stdout
+        return set(re.findall(r"^\t((?:set|map|chain) \S+?)(?:\.\d+)? \{", ruleset, re.MULTILINE))
 
-    faulty.start()
+    proxy = start_proxy()
     with undisturbed(net):
-        faulty.switch("other-layout")
-        faulty.restart()
-        assert "addr-frontends-next" in ruleset()
-        faulty.stop()
+        ours = names()
+        assert ours
+        proxy.stop()
+        released = start_proxy(env={"PYTHONPATH": str(released_source())})
+        assert "kpx 0.1.0 on node" in released.logs()
+        released.stop()
         change_everything(cluster)
-        faulty.switch("other-layout", "")
-        faulty.start()
+        proxy.start()
         sees_every_change(net)
-        until(lambda: "-next" not in ruleset(), "the other layout to be removed")
-    assert not differences(faulty)
+        until(lambda: names() == ours, "the release's layout to be removed")
+    assert not differences(proxy)
 
 
 @pytest.mark.slow_in_vm

@@ -73,7 +73,7 @@ def _program(model: Model, source: Source, force: bool) -> None:
         differences = dataplane.compare(model.rules, model.frontends)
         refused = reconciler.commit().newly_refused
         dataplane.finish()
-    _summarise([d for d in differences if d.key not in reconciler.refused], model)
+    _summarise([d for d in differences if d.key not in reconciler.statuses.refused], model)
     flows.clean()
     if refused:
         raise KpxError(

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from kpx.config import config_changed
 from kpx.config.load import EVERY_ADDRESS
 from kpx.daemon.reporting import Reporter
+from kpx.daemon.schedule import Schedule
 from kpx.dataplane.interface import Dataplane
 from kpx.errors import KpxError
 from kpx.kube.objects import Changed, Listed, ObjectKind
@@ -24,9 +25,7 @@ from kpx.text import plural
 
 log = logging.getLogger(__name__)
 
-_TICK = 0.2  # how often drift is looked for
-_CONFIG_POLL = 2
-_FIRST_RETRY, _LAST_RETRY = 0.25, 8.0
+_TURN = 0.05  # seconds that one sync should take before new input is read
 
 Input = Listed | Changed | Host | BaseException
 
@@ -47,10 +46,9 @@ class Loop:
         self._health, self._metrics, self._server = serving
         self._inbox: SimpleQueue[Input] = SimpleQueue()
         self._unlisted: set[ObjectKind] = set(get_args(ObjectKind))
-        self._dirty = self._drifted = False
-        self._not_before = self._tend_at = self._config_at = self._refresh_at = 0.0
-        self._retry_at, self._pause = float("inf"), _FIRST_RETRY
-        self._failure = ""
+        self._statuses = reconciler.statuses
+        self._schedule = Schedule(model.settings.min_sync_period, model.settings.sync_period)
+        self._drifted = False
         self._listening: tuple[bytes, ...] | None = None
 
     def post(self, item: Input) -> None:
@@ -62,13 +60,19 @@ class Loop:
 
     def run(self) -> None:
         while True:
-            waiting = self._dirty and not self._unlisted
-            self._receive(min(self._tend_at, self._not_before) if waiting else self._tend_at)
-            now = time.monotonic()
-            if now >= self._tend_at:
-                self._tend(now)
-            if self._dirty and not self._unlisted and now >= self._not_before:
-                self._sync(now)
+            self.turn()
+
+    def turn(self) -> None:
+        """Wait for input or for the next deadline, and do what is then due."""
+        schedule = self._schedule
+        self._receive(schedule.wake_at(can_sync=not self._unlisted))
+        now = time.monotonic()
+        if schedule.take_config_check(now) and config_changed(self._model.settings):
+            raise KpxError("the configuration file changed, so kpx stops to be restarted. The rules stay")
+        if schedule.take_tend(now) and not self._unlisted:
+            self._tend()
+        if not self._unlisted and schedule.sync_due(now):
+            self._sync(now)
 
     def _receive(self, until: float) -> None:
         with suppress(Empty):
@@ -79,7 +83,7 @@ class Loop:
     def _take(self, item: Input) -> None:
         if isinstance(item, BaseException):
             raise item
-        self._dirty = True
+        self._schedule.changed()
         if isinstance(item, Host):
             self._model.host = item
             return
@@ -90,14 +94,7 @@ class Loop:
         if item.kind == "Node" and (node := self._model.store.node):
             self._health.node_eligible = node.eligible
 
-    def _tend(self, now: float) -> None:
-        self._tend_at = now + _TICK
-        if now >= self._config_at:
-            self._config_at = now + _CONFIG_POLL
-            if config_changed(self._model.settings):
-                raise KpxError("the configuration file changed, so kpx stops to be restarted. The rules stay")
-        if self._unlisted:
-            return
+    def _tend(self) -> None:
         try:
             drift = self._dataplane.tend()
         except KpxError as error:
@@ -105,10 +102,7 @@ class Loop:
         if drift:
             log.warning("%s; programming it again", drift)
             self._drifted = True
-            if not self._failure:
-                self._not_before = now  # a repair does not wait for the minimum sync period
-        if drift or now >= min(self._retry_at, self._refresh_at):
-            self._dirty = True
+            self._schedule.drifted()
 
     def _sync(self, began: float) -> None:
         model = self._model
@@ -116,30 +110,27 @@ class Loop:
         if (api_servers := tuple(sorted(self._api_servers()))) != model.host.api_servers:
             model.host = replace(model.host, api_servers=api_servers)
         delta = self._reconciler.plan()
-        retrying = began >= self._retry_at
+        retrying = self._schedule.retry_due(began)
+        # The first sync replaces what an earlier run left, so it has to be whole.
+        deadline = time.monotonic() + _TURN if self._health.last_updated else None
         try:
             if not self._health.ready and model.would_cut_api:
                 raise KpxError("kpx reaches the API server through a Service that has no endpoints; waiting")
-            synced = self._reconciler.commit(retry_refused=retrying)
+            synced = self._reconciler.commit(retry_refused=retrying, deadline=deadline)
         except KpxError as error:
             self._metrics.sync_failed()
-            if str(error) != self._failure:
+            if str(error) != self._statuses.failure:
                 log.error("%s", error)
-            self._failure = str(error)
-            self._not_before = self._back_off()
+            self._statuses.failure = str(error)
+            self._schedule.failed(time.monotonic())
         else:
             self._committed(synced, began, retrying)
         self._reporter.findings(delta)
 
-    def _back_off(self) -> float:
-        pause, self._pause = self._pause, min(self._pause * 2, _LAST_RETRY)
-        return time.monotonic() + pause
-
     def _committed(self, synced: Synced, began: float, retried: bool) -> None:
         model, took = self._model, time.monotonic() - began
-        self._dirty, self._failure = False, ""
-        self._not_before = began + model.settings.min_sync_period
-        self._refresh_at = began + model.settings.sync_period
+        statuses = self._statuses
+        self._schedule.synced(began, unfinished=bool(statuses.pending))
         everywhere = model.settings.node_port_addresses == EVERY_ADDRESS
         if (addresses := None if everywhere else model.rules.node_port_addresses) != self._listening:
             self._listening = addresses
@@ -147,7 +138,7 @@ class Loop:
         if synced.health:
             self._server.set_health_checks(synced.health)
         self._metrics.synced(took, full=synced.reloaded)
-        self._reporter.programmed()
+        self._reporter.programmed(statuses.unsettled_services())
         if self._drifted:
             self._metrics.drift_repaired()
             self._drifted = False
@@ -159,14 +150,13 @@ class Loop:
         for service, reason in synced.newly_refused.items():
             log.error("the kernel refused Service %s (%s); the others are programmed", service, reason)
 
-        refused = self._reconciler.refused
-        if not refused:
-            self._retry_at, self._pause = float("inf"), _FIRST_RETRY
+        if not statuses.refused:
+            self._schedule.nothing_refused()
         elif retried or synced.newly_refused:
             self._metrics.sync_failed()
-            self._retry_at = self._back_off()
+            self._schedule.refused(time.monotonic())
         was_ready = self._health.ready
-        self._health.updated(refused.values())
+        self._health.synced(statuses.refused_services(), statuses.pending_since())
         if not self._inbox.empty():
             self._health.queued()
         if self._health.ready and not was_ready:

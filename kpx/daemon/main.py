@@ -3,18 +3,17 @@
 import gc
 import logging
 import sys
-import threading
-from collections.abc import Callable
+from functools import partial
 
 from kpx import __version__
 from kpx.config.settings import Settings
 from kpx.daemon.loop import Loop
 from kpx.daemon.reporting import Reporter
+from kpx.daemon.threads import Supervisor
 from kpx.daemon.tuning import tune_node
 from kpx.dataplane import backends
 from kpx.dataplane.addresses import AddressWatch
 from kpx.dataplane.lock import node_lock
-from kpx.errors import KpxError
 from kpx.kube.client import connect
 from kpx.kube.events import EventWriter
 from kpx.kube.watch import watchers
@@ -64,38 +63,20 @@ def run(settings: Settings) -> None:
                 addresses.wait()
                 loop.post(local_host())
 
+        threads = Supervisor(loop.post)
         server.listen()  # here, because the threads run in any order
-        _start("HTTP server", server.run, loop)
+        threads.start("HTTP server", server.run)
         for watch in watches:
-            _start(f"{watch.kind} watch", watch.run, loop)
-        _start("address watch", follow_addresses, loop)
-        _start("conntrack cleaner", flows.run, loop)
-        _start("Event writer", events.run, loop)
-        loop.on_live = threading.Thread(target=_take_over, args=(settings, loop), daemon=True).start
+            threads.start(f"{watch.kind} watch", watch.run)
+        threads.start("address watch", follow_addresses)
+        threads.start("conntrack cleaner", flows.run)
+        threads.start("Event writer", events.run)
+        loop.on_live = partial(threads.start, "takeover", partial(_take_over, settings), finite=True)
         tune_node(settings)
         loop.run()
 
 
-def _take_over(settings: Settings, loop: Loop) -> None:
+def _take_over(settings: Settings) -> None:
     from kpx.dataplane.takeover.handover import take_over
 
-    try:
-        take_over(settings)
-    except KpxError as error:
-        loop.post(error)
-
-
-def _start(name: str, work: Callable[[], None], loop: Loop) -> None:
-    """A daemon that lacks one of its threads would go stale in silence, so it stops instead."""
-
-    def supervised() -> None:
-        try:
-            work()
-        except KpxError as error:
-            loop.post(error)
-            return
-        except BaseException:
-            log.exception("the %s failed", name)
-        loop.post(KpxError(f"the {name} stopped, so kpx stops to be restarted. The rules stay"))
-
-    threading.Thread(target=supervised, name=name, daemon=True).start()
+    take_over(settings)

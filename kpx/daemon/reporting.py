@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import Counter
+from collections.abc import Container
 from datetime import datetime
 
 from kpx.frontend import Kind
@@ -41,11 +42,15 @@ class Reporter:
             if moment >= int(self._started):  # the annotation may have whole seconds only
                 self._triggers.setdefault(event.id, (moment, 6 if event.new.address_type == "IPv6" else 4))
 
-    def programmed(self) -> None:
-        now = time.time()
-        for moment, family in self._triggers.values():
-            self._metrics.programmed(now - moment, family)
-        self._triggers.clear()
+    def programmed(self, waiting: Container[str | None]) -> None:
+        """Every change is in the kernel, except those to the `waiting` Services."""
+        now, slices, triggers = time.time(), self._model.store.slices, self._triggers
+        self._triggers = {}
+        for name, (moment, family) in triggers.items():
+            if name in slices and slices[name].service in waiting:
+                self._triggers[name] = moment, family
+            else:
+                self._metrics.programmed(now - moment, family)
 
     def findings(self, delta: Delta) -> None:
         for finding in delta.cleared:

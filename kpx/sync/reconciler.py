@@ -1,11 +1,14 @@
 """Carries the model's changes into the kernel, and keeps those that did not get there."""
 
+import time
+
 from msgspec import Struct
 
 from kpx.dataplane.interface import Dataplane
-from kpx.frontend import Frontend, HealthCheck, Key
+from kpx.frontend import HealthCheck
 from kpx.sync.flows import FlowCleaner
 from kpx.sync.model import Delta, Model
+from kpx.sync.status import Statuses
 
 
 class Synced(Struct):
@@ -17,41 +20,39 @@ class Synced(Struct):
 
 class Reconciler:
     def __init__(self, model: Model, dataplane: Dataplane, flows: FlowCleaner) -> None:
-        self.refused: dict[Key, str] = {}  # the Service of each frontend that the kernel would not take
+        self.statuses = Statuses()
         self._model, self._dataplane, self._flows = model, dataplane, flows
-        self._pending: dict[Key, Frontend | None] = {}
         self._health: dict[str, HealthCheck | None] = {}
         self._node_ports: tuple[bytes, ...] = ()
 
     def plan(self) -> Delta:
         delta = self._model.plan()
-        self._pending.update(delta.frontends)
+        self.statuses.queue(delta.frontends, time.monotonic())
         self._health.update(delta.health)
         self._flows.hand_over(delta.handed_over)
         return delta
 
-    def commit(self, *, retry_refused: bool = False) -> Synced:
+    def commit(self, *, retry_refused: bool = False, deadline: float | None = None) -> Synced:
         """If this raises, everything stays pending. Refused frontends wait, so that they slow no others."""
-        model, changes = self._model, self._pending
+        model, statuses = self._model, self.statuses
         if retry_refused:
-            changes.update({key: model.frontends.get(key) for key in self.refused})
-        outcome = self._dataplane.apply(model.rules, changes)
-        self._pending = {}
+            statuses.queue({key: model.frontends.get(key) for key in statuses.refused}, time.monotonic())
+        outcome = self._dataplane.apply(model.rules, statuses.pending, deadline)
 
-        known = set(self.refused.values())
-        self.refused = {key: service for key, service in self.refused.items() if key not in changes}
-        newly_refused = {}
-        for key, refusal in outcome.refused.items():
-            self.refused[key] = refusal.service
-            if refusal.service not in known:
-                newly_refused[refusal.service] = f"{key}: {refusal.reason}"
+        known = statuses.refused_services()
+        newly_refused = {
+            refusal.service: f"{key}: {refusal.reason}"
+            for key, refusal in outcome.refused.items()
+            if refusal.service not in known
+        }
+        taken = statuses.settle(outcome, time.monotonic())
 
-        self._flows.committed(item for item in changes.items() if item[0] not in outcome.refused)
+        self._flows.committed(taken.items())
         if outcome.reloaded or model.rules.node_port_addresses != self._node_ports:
             self._node_ports = model.rules.node_port_addresses
             self._flows.check_all(self._node_ports, outcome.inherited)
 
-        held = set(self.refused.values())
+        held = statuses.unsettled_services()
         health = {service: check for service, check in self._health.items() if service not in held}
         self._health = {service: check for service, check in self._health.items() if service in held}
-        return Synced(len(changes) - len(outcome.refused), outcome.reloaded, health, newly_refused)
+        return Synced(len(taken), outcome.reloaded, health, newly_refused)

@@ -114,7 +114,7 @@ class Unreliable:
     def __init__(self):
         self.held, self.down, self.refuses = {}, False, ""
 
-    def apply(self, rules, changes):
+    def apply(self, rules, changes, deadline=None):
         if self.down:
             raise KpxError("down")
         refused = {
@@ -142,4 +142,4 @@ def test_changes_and_health_answers_wait_until_the_kernel_has_taken_them():
 
     kernel.refuses = ""
     assert reconciler.commit(retry_refused=True).health["shop/a"].local_endpoints == {4: 1}
-    assert (kernel.held, reconciler.refused) == (model.frontends, {})
+    assert (kernel.held, reconciler.statuses.refused) == (model.frontends, {})

@@ -1,0 +1,99 @@
+"""The status of every frontend. Health, metrics and diagnostics all read it here."""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from kpx.dataplane.interface import Changes, Outcome
+from kpx.frontend import Frontend, Key
+
+State = Literal["pending", "programmed", "refused"]
+
+
+class Status(NamedTuple):
+    state: State
+    since: float  # time.monotonic()
+    service: str
+    error: str  # the last one, which stays after the frontend has recovered
+
+
+class Statuses:
+    """One thread writes. A frontend that is being removed has a status until the kernel has let it go.
+
+    There is a dictionary for each state rather than a record for each frontend, so that a full load
+    costs a few bulk copies, and nothing has to walk the frontends that are programmed.
+    """
+
+    def __init__(self) -> None:
+        self.pending: dict[Key, Frontend | None] = {}  # what the back end is to be given next
+        self.programmed: dict[Key, Frontend] = {}  # what the kernel last took
+        self.refused: dict[Key, Status] = {}  # until the kernel takes it, even while it is tried again
+        self.failure = ""  # why the last commit failed as a whole, if it did
+        self._pending_since: dict[Key, float] = {}
+        self._programmed_since: dict[Key, float] = {}
+        self._errors: dict[Key, str] = {}
+
+    def queue(self, changes: Changes, now: float) -> None:
+        """A frontend that changes again while it waits keeps its place in time."""
+        self.pending.update(changes)
+        self._pending_since = dict.fromkeys(changes, now) | self._pending_since
+
+    def settle(self, outcome: Outcome, now: float) -> Changes:
+        """The back end was given all that is pending. Returns what it took."""
+        taken, since = self.pending, self._pending_since
+        self.pending = {key: taken.pop(key) for key in outcome.deferred if key in taken}
+        self._pending_since = {key: since[key] for key in self.pending}
+        self.failure = ""
+        for key, refusal in outcome.refused.items():
+            taken.pop(key, None)
+            began = self.refused[key].since if key in self.refused else now
+            self.refused[key] = Status("refused", began, refusal.service, refusal.reason)
+            self._errors[key] = refusal.reason
+        for key in self.refused.keys() & taken.keys():
+            del self.refused[key]
+        self._programmed_since.update(dict.fromkeys(taken, now))
+        for key, frontend in taken.items():
+            if frontend is not None:
+                self.programmed[key] = frontend
+            else:
+                for known in (self.programmed, self._programmed_since, self._errors):
+                    known.pop(key, None)
+        return taken
+
+    def of(self, key: Key) -> Status | None:
+        if refused := self.refused.get(key):
+            return refused
+        error = self._errors.get(key, "")
+        if key in self.pending:
+            return Status("pending", self._pending_since[key], self._service(key), self.failure or error)
+        if frontend := self.programmed.get(key):
+            return Status("programmed", self._programmed_since[key], frontend.service, error)
+        return None
+
+    def unsettled(self) -> Iterable[Key]:
+        """The keys that are pending or refused."""
+        return self.pending.keys() | self.refused.keys()
+
+    def unsettled_services(self) -> set[str]:
+        return {*map(self._service, self.pending), *(status.service for status in self.refused.values())}
+
+    def refused_services(self) -> dict[str, float]:
+        """Since when each has had a frontend refused."""
+        newest_first = sorted(self.refused.values(), key=lambda status: -status.since)
+        return {status.service: status.since for status in newest_first}
+
+    def pending_since(self) -> float | None:
+        return min(self._pending_since.values(), default=None)
+
+    def counts(self) -> dict[str, int]:
+        """For any thread."""
+        pending, refused = set(self.pending), set(self.refused)
+        replaced = sum(key in self.programmed for key in pending | refused)
+        return {
+            "pending": len(pending - refused),
+            "programmed": len(self.programmed) - replaced,
+            "refused": len(refused),
+        }
+
+    def _service(self, key: Key) -> str:
+        frontend = self.pending[key] or self.programmed.get(key)
+        return frontend.service if frontend else ""

@@ -1,0 +1,66 @@
+import random
+from collections import Counter
+
+import pytest
+
+from kpx.dataplane.interface import Outcome, Refusal
+from kpx.frontend import Frontend, Key, Kind, Pool
+from kpx.net import TCP
+from kpx.sync.status import Status, Statuses
+
+KEYS = [Key(bytes((10, 96, 0, n)), TCP, 80) for n in range(1, 7)]
+A, B = KEYS[:2]
+
+
+def frontend(key, version=0):
+    return Frontend(key, Kind.ClusterIP, f"shop/s{key.address[3]}", "", Pool("cluster"), affinity=version)
+
+
+def test_a_frontend_is_pending_from_its_oldest_change_until_the_kernel_takes_it():
+    statuses = Statuses()
+    statuses.queue({A: frontend(A), B: frontend(B)}, 1)
+    statuses.settle(Outcome(deferred={A}), 2)
+    statuses.queue({A: frontend(A, 1)}, 3)
+    assert statuses.of(A) == Status("pending", 1, "shop/s1", "")
+    assert statuses.of(B) == Status("programmed", 2, "shop/s2", "")
+    assert (statuses.pending_since(), statuses.pending) == (1, {A: frontend(A, 1)})
+    statuses.settle(Outcome(), 4)
+    assert (statuses.of(A).since, statuses.pending_since()) == (4, None)
+
+
+def test_a_refusal_dates_from_the_first_and_its_error_outlasts_it():
+    statuses = Statuses()
+    for now, outcome in enumerate([Outcome({A: Refusal("shop/s1", "no")})] * 2 + [Outcome(deferred={A})], 1):
+        statuses.queue({A: frontend(A)}, now)
+        statuses.settle(outcome, now)
+        assert statuses.of(A) == Status("refused", 1, "shop/s1", "no")
+    statuses.settle(Outcome(), 9)
+    assert statuses.of(A) == Status("programmed", 9, "shop/s1", "no")
+
+
+def test_a_removal_that_waits_still_names_its_service():
+    statuses = Statuses()
+    statuses.queue({A: frontend(A)}, 1)
+    statuses.settle(Outcome(), 1)
+    statuses.queue({A: None}, 2)
+    statuses.failure = "down"
+    assert statuses.of(A) == Status("pending", 2, "shop/s1", "down")
+    assert statuses.unsettled_services() == {"shop/s1"}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_after_any_history_the_counts_match_and_nothing_is_left_of_what_is_gone(seed):
+    rng, statuses, kernel = random.Random(seed), Statuses(), {}
+    for now in range(50):
+        statuses.queue({key: rng.choice([None, frontend(key, now)]) for key in rng.sample(KEYS, 2)}, now)
+        fates = {key: rng.choice(["taken", "taken", "refused", "deferred"]) for key in statuses.pending}
+        kernel |= {key: statuses.pending[key] for key, fate in fates.items() if fate == "taken"}
+        refused = {key: Refusal("shop/x", "no") for key, fate in fates.items() if fate == "refused"}
+        statuses.settle(
+            Outcome(refused, deferred={k for k, fate in fates.items() if fate == "deferred"}), now
+        )
+        assert statuses.programmed == {key: held for key, held in kernel.items() if held}
+        assert Counter(statuses.counts()) == Counter(s.state for s in map(statuses.of, KEYS) if s)
+    statuses.queue(dict.fromkeys(KEYS), 50)
+    statuses.settle(Outcome(), 50)
+    assert not any(vars(statuses).values())

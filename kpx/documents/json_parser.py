@@ -1,96 +1,111 @@
-"""A stream of JSON values. Only the outer object and its `items` are walked here, to learn their lines."""
+"""A stream of JSON values, read by the standard library, with the line of each object.
+
+The YAML loader would give the lines too, but it refuses surrogate pairs and streams, and is far slower.
+"""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from kpx.documents.scalars import real_number
-from kpx.documents.tree import MAX_DEPTH, Document, Located, Malformed, too_deep
+from kpx.documents.tree import (
+    MAX_DEPTH,
+    MAX_OBJECTS,
+    MAX_VALUES,
+    Document,
+    Located,
+    Malformed,
+    too_deep,
+    too_many_objects,
+    too_many_values,
+)
 
-_SPACE = re.compile(r"[ \t\r\n]*")
-_decode = json.JSONDecoder(parse_float=real_number, parse_constant=str).raw_decode
+_NOT_SPACE = re.compile(r"[^ \t\r\n]")
 
 
 def parse_json(text: str) -> list[Document]:
+    # The decoder cannot be stopped halfway, so the values are counted first, by their punctuation.
+    if len(text) > MAX_VALUES and sum(map(text.count, ",[{")) - text.count("{}") > MAX_VALUES:
+        raise too_many_values(1, 1)
     try:
-        return list(_Cursor(text).documents())
+        return list(_Decoder().documents(text))
     except json.JSONDecodeError as error:
         raise Malformed(
             error.lineno, error.colno, f"not valid JSON: {error.msg.removesuffix(' at')}"
         ) from None
 
 
-class _Cursor:
-    def __init__(self, text: str) -> None:
-        self._text = text
-        self._at = self._counted = 0
-        self._lines = 1
+class _Decoder(json.JSONDecoder):
+    """The outer object and its `items` go through the decoder's Python half, which tells where a value is."""
 
-    def documents(self) -> Iterator[Document]:
-        while first := self._peek():
-            document = Document(self._line())
-            document.value = self._outer(document) if first == "{" else self._value(1)
+    parse_object: Callable[..., tuple[list[tuple[str, Any]], int]]
+    parse_array: Callable[..., tuple[list[Any], int]]
+
+    def __init__(self) -> None:
+        super().__init__(parse_float=real_number, parse_constant=str)
+        self._line, self._counted, self._objects = 1, 0, 0
+        self._member_lines: list[int] = []
+
+    def documents(self, text: str) -> Iterator[Document]:
+        end = 0
+        while first := _NOT_SPACE.search(text, end):
+            self._count(text, first.start())
+            document = Document(self._line_at(text, first.start()))
+            if first[0] == "{":
+                self._member_lines.clear()
+                pairs, end = self.parse_object((text, first.end()), True, self._member, None, list)
+                document.value = Located()
+                document.value.line = document.line
+                for (key, value), line in zip(pairs, self._member_lines, strict=True):
+                    if key in document.value:
+                        document.repeated.append((key, line))
+                    document.value[key] = value
+            else:
+                document.value, end = self._whole(text, first.start(), 1)
             yield document
 
-    def _outer(self, document: Document) -> Located:
-        mapping = Located()
-        mapping.line = document.line
-        for _ in self._members("}"):
-            if self._peek() != '"':
-                raise json.JSONDecodeError("Expecting a name in double quotes", self._text, self._at)
-            key = self._value(2)
-            if key in mapping:
-                document.repeated.append((key, self._line()))
-            self._take(":")
-            if key == "items" and self._peek() == "[":
-                mapping[key] = [self._value(3) for _ in self._members("]")]
-            else:
-                mapping[key] = self._value(2)
-        return mapping
+    def _member(self, text: str, start: int) -> tuple[Any, int]:
+        self._member_lines.append(self._line_at(text, start))
+        if text.startswith("[", start) and text.endswith('"items', 0, text.rfind('"', 0, start)):
+            return self.parse_array((text, start + 1), self._item)
+        return self._whole(text, start, 2)
 
-    def _members(self, closer: str) -> Iterator[None]:
-        self._at += 1
-        if self._peek() != closer:
-            yield
-            while self._peek() != closer:
-                self._take(",")
-                yield
-        self._at += 1
+    def _item(self, text: str, start: int) -> tuple[Any, int]:
+        self._count(text, start)
+        return self._whole(text, start, 3)
 
-    def _value(self, depth: int) -> Any:
-        self._peek()
-        text, start, line = self._text, self._at, self._line()
+    def _whole(self, text: str, start: int, depth: int) -> tuple[Any, int]:
+        line = self._line_at(text, start)
         try:
-            value, self._at = _decode(text, start)
+            value, end = self.raw_decode(text, start)
         except RecursionError:
-            raise too_deep(line, start - text.rfind("\n", 0, start)) from None
+            raise too_deep(line, _column(text, start)) from None
         except json.JSONDecodeError:
             raise
         except ValueError:
             raise json.JSONDecodeError("A number is too long", text, start) from None
-        brackets = text.count("{", start, self._at) + text.count("[", start, self._at)
+        brackets = text.count("{", start, end) + text.count("[", start, end)
         if depth - 1 + brackets > MAX_DEPTH and depth - 1 + _height(value) > MAX_DEPTH:
-            raise too_deep(line, start - text.rfind("\n", 0, start))
+            raise too_deep(line, _column(text, start))
         if isinstance(value, dict):
             value = Located(value)
             value.line = line
-        return value
+        return value, end
 
-    def _peek(self) -> str:
-        if space := _SPACE.match(self._text, self._at):
-            self._at = space.end()
-        return self._text[self._at : self._at + 1]
+    def _count(self, text: str, start: int) -> None:
+        self._objects += 1
+        if self._objects > MAX_OBJECTS:
+            raise too_many_objects(self._line_at(text, start), _column(text, start))
 
-    def _take(self, wanted: str) -> None:
-        if self._peek() != wanted:
-            raise json.JSONDecodeError(f"Expecting {wanted!r}", self._text, self._at)
-        self._at += 1
+    def _line_at(self, text: str, start: int) -> int:
+        self._line += text.count("\n", self._counted, start)
+        self._counted = start
+        return self._line
 
-    def _line(self) -> int:
-        self._lines += self._text.count("\n", self._counted, self._at)
-        self._counted = self._at
-        return self._lines
+
+def _column(text: str, start: int) -> int:
+    return start - text.rfind("\n", 0, start)
 
 
 def _height(value: Any) -> int:

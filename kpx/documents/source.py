@@ -1,23 +1,18 @@
 """One file: its bytes, its encoding, and its documents."""
 
-import codecs
+import json
 import re
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
 from kpx.documents.json_parser import parse_json
-from kpx.documents.tree import Document, Malformed
+from kpx.documents.tree import Document, Malformed, TooLarge
 from kpx.documents.yaml_parser import locate, parse_yaml
 from kpx.errors import InputError
 from kpx.text import printable
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _LOOKS_LIKE_JSON = re.compile(r'\s*\{\s*"')
+_RENDER = "render the template first"
 
 # What pasting and templating leave in a file. Looked for only near a syntax error, to name its cause.
 _DEBRIS = (
@@ -25,8 +20,9 @@ _DEBRIS = (
     (re.compile(r"^ *```", re.MULTILINE), "remove the Markdown fence"),
     (re.compile(r"^ *(//|/\*)", re.MULTILINE), "comments start with #"),
     (re.compile("\xa0"), "replace the no-break space (U+00A0) with a plain one"),
-    (re.compile(r"\{\{"), "render the template first"),
+    (re.compile(r"\{\{"), _RENDER),
 )
+_HELM_ACTION = re.compile(r"\{\{-? *(\.Values|\.Release|\.Chart|include |template |define |if |range |with )")
 
 
 def read_file(path: str, limit: int) -> bytes:
@@ -47,12 +43,13 @@ def read_stream(stream: BinaryIO, name: str, limit: int) -> bytes:
 class TextFile:
     def __init__(self, name: str, data: bytes) -> None:
         self.name = name
-        encoding = _encoding(data)
         try:
-            text = data.decode(encoding)
+            text = data.decode(json.detect_encoding(data))
         except UnicodeDecodeError as error:
-            line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-            raise self.error(line, f"not valid {encoding.upper()} text; save the file as UTF-8") from None
+            line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+            raise self.error(
+                line, f"not valid {error.encoding.upper()} text; save the file as UTF-8"
+            ) from None
         if "\r" in text:
             text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
         # Files joined with cat keep each one's byte order mark. DOS editors end a file with Ctrl-Z.
@@ -69,7 +66,11 @@ class TextFile:
     def hint(self, line: int) -> str:
         """The likely cause of a fault on or just above that line, to append to a message."""
         near = "\n".join(text[:500] for text in self._text.split("\n", line)[max(line - 3, 0) : line])
-        return next((f"; {advice}" for pattern, advice in _DEBRIS if pattern.search(near)), "")
+        advice = next((advice for pattern, advice in _DEBRIS if pattern.search(near)), None)
+        return f"; {advice or _RENDER}" if advice or self.is_template() else ""
+
+    def is_template(self) -> bool:
+        return bool(_HELM_ACTION.search(self._text))
 
     def error(self, line: int, reason: str, path: Sequence[str | int] = ()) -> InputError:
         """Points at the field `path` of the mapping that starts on `line`."""
@@ -81,18 +82,11 @@ class TextFile:
             return parse_yaml(self._text)
         try:
             return iter(parse_json(self._text))
+        except TooLarge:
+            raise
         except Malformed as as_json:
             try:
                 return iter(list(parse_yaml(self._text)))  # JSON with comments, or with --- between
             except Malformed as as_yaml:
-                raise as_yaml if as_yaml.line > as_json.line + 1 else as_json from None
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _BOMS:
-        if data.startswith(mark):
-            return encoding
-    # Without a mark, the zero byte of the first character gives UTF-16 away.
-    if len(data) > 1 and (data[0] == 0) != (data[1] == 0):
-        return "utf-16-be" if data[0] == 0 else "utf-16-le"
-    return "utf-8"
+                further = isinstance(as_yaml, TooLarge) or as_yaml.line > as_json.line + 1
+                raise as_yaml if further else as_json from None

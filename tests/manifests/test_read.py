@@ -51,6 +51,12 @@ FORMS = {
     "json array": json.dumps(OBJECTS),
     "json whole floats": json.dumps(LIST).replace("3306", "3306.0"),
     "typed lists": "\n".join(map(typed_list, OBJECTS)),
+    "an anchor given again": BOTH.replace("name: sql", "name: &x sql").replace("name: db-1", "name: &x db-1"),
+    "an anchor from an earlier item": yaml.safe_dump(LIST)
+    .replace("sql", "&n sql", 1)
+    .replace(": sql", ": *n"),
+    "json with an emoji": json.dumps(LIST | {"note": "\U0001f600"}),
+    "utf-32": BOTH.encode("utf-32"),
     "merge keys": BOTH.replace("- name: sql", "- <<: [{name: sql}, {name: other, port: 1}]"),
 }
 
@@ -78,6 +84,8 @@ def test_each_object_knows_its_first_line(read, form, first):
         ("1e999", "1e999"),
         ("'80'", "80"),
         ("!!str 80", "80"),
+        ("! 80", "80"),
+        ("!!int '80'", 80),
         ("0120", 80),
         ("0o120", 80),
         ("0x50", 80),
@@ -146,6 +154,9 @@ REFUSED = [
     ('{"a":' * 100_000, "nested more than 100 levels"),
     ('{"a":' * 101 + "1" + "}" * 101, "nested more than 100 levels"),
     ("a: &a [*a]", "has no complete anchor"),
+    ("- " * 100_000, "nested more than 100 levels"),
+    (f"items: &a [[{'x,' * 9999}], x]\nb: [{'*a,' * 999}]", "aliases expand to more than"),
+    (SERVICE.replace("db", "{{ .Values.name }}") + "\n\n\n{{- end }}", "render the template first"),
     (BOMB, "aliases expand to more than"),
 ]
 

@@ -23,6 +23,14 @@ class _Commands(click.Group):
         command: click.Command = import_module(f"kpx.cli.{cmd_name}").command
         return command
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        from kpx.cli.options import respell
+
+        name, command, rest = super().resolve_command(ctx, args)
+        return name, command, respell(rest)
+
 
 @click.group(
     cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}

@@ -23,7 +23,7 @@ def with_settings(command: Command, /) -> Command: ...
 @overload
 def with_settings(*, brief: bool) -> Callable[[Command], Command]: ...
 def with_settings(command: Command | None = None, /, *, brief: bool = False) -> Command:
-    """Goes below @click.command, and passes `settings`. With `brief`, --help lists only everyday flags."""
+    """The innermost decorator. It passes `settings`. With `brief`, --help lists only everyday flags."""
     if command is None:
         return partial(_decorate, brief=brief)
     return _decorate(command, brief)
@@ -42,17 +42,12 @@ def _decorate(command: Command, brief: bool) -> Command:
             return write_config(path, choices.given)
         return command(*args, settings=settings, **kwargs)
 
-    own = with_flags.__dict__.pop("__click_params__", [])
     for option in reversed(BY_FLAG.values()):
         click.option(
             *(["-v"] if option.flag == "v" else []),
             f"--{option.flag}",
             _parameter(option.flag),
-            cls=_RespellingOption
-            if option.flag == "config"
-            else _UnlistedOption
-            if brief and option.flag not in _EVERYDAY
-            else click.Option,
+            cls=_UnlistedOption if brief and option.flag not in _EVERYDAY else click.Option,
             shell_complete=partial(_complete, option),
             multiple=True,
             metavar=""
@@ -63,7 +58,6 @@ def _decorate(command: Command, brief: bool) -> Command:
             help=_help(option),
             hidden=option.ignored or (brief and not option.plans),
         )(with_flags)
-    with_flags.__dict__["__click_params__"] += own  # click lists them last to first
     return with_flags
 
 
@@ -77,7 +71,7 @@ def _stands_alone(option: Option) -> bool:
 
 def _help(option: Option) -> str:
     names = f" One of {option.type.name.replace('|', ', ')}." if len(option.type.name) >= 16 else ""
-    default = f"  [default: {option.default}]" if option.default not in (None, "", [], 0, "0s") else ""
+    default = f"  [default: {option.default}]" if option.default not in (None, "", [], {}, 0, "0s") else ""
     return option.help + names + default
 
 
@@ -89,7 +83,7 @@ def _complete(
     return [CompletionItem(name) for name in option.type.choices if name.startswith(start)]
 
 
-def _respell(args: list[str]) -> list[str]:
+def respell(args: list[str]) -> list[str]:
     """Go's flag parser takes -v=2, --cluster_cidr, and a boolean either bare or with =value."""
     end = args.index("--") if "--" in args else len(args)
     spelled = []
@@ -110,12 +104,3 @@ class _UnlistedOption(click.Option):
 
     def get_help_record(self, ctx: click.Context) -> None:
         return None
-
-
-class _RespellingOption(click.Option):
-    """The one place where an option can see the whole command line before click parses it."""
-
-    def add_to_parser(self, parser: Any, ctx: click.Context) -> None:
-        super().add_to_parser(parser, ctx)
-        parse = parser.parse_args
-        parser.parse_args = lambda args: parse(_respell(args))

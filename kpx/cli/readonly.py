@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from kpx.cli.options import respell
 from kpx.config.load import Flags, load_settings
 from kpx.config.settings import Settings
 from kpx.config.table import BY_FLAG
@@ -68,7 +69,7 @@ def _take_daemon(inputs: "Inputs", pid: int, arguments: list[str], ours: Flags, 
     from kpx.diagnose.daemon import inherit
 
     try:
-        theirs = _flags(command.make_context("run", arguments))
+        theirs = _flags(command.make_context("run", respell(arguments)))
         home = inherit(pid, theirs, {}, Settings("")).node_name
         inputs.settings = inherit(pid, theirs, ours, inputs.settings)
     except (click.ClickException, InputError, OSError) as error:

@@ -1,6 +1,7 @@
 """Reads and writes KubeProxyConfiguration v1alpha1."""
 
 from collections.abc import Iterator, Mapping
+from copy import copy
 from typing import Any
 
 import yaml
@@ -93,9 +94,7 @@ def write_config(path: str, chosen: Mapping[str, Any]) -> None:
             for step in sections:
                 section = section.setdefault(step, {})
             value = chosen.get(field, option.default)
-            section[name] = (
-                list(value) if isinstance(value, list) else value
-            )  # a shared list becomes an alias
+            section[name] = copy(value)  # a shared list would be written as an alias
     try:
         with open(path, "w", encoding="utf-8") as file:
             yaml.safe_dump(document, file)

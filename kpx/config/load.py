@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
+from kpx.config import gates
 from kpx.config.settings import Conntrack, Ipvs, Settings
 from kpx.config.table import BY_FIELD, BY_FLAG, Option
 from kpx.errors import InputError
 from kpx.frontend import Scheduler
-from kpx.net import ANY, Cidr
+from kpx.net import ANY, Cidr, is_loopback
 from kpx.text import printable
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 Flags = Mapping[str, Sequence[str]]  # each flag's values, in the order given
 
 EVERY_ADDRESS = (Cidr(ANY[4], 0), Cidr(ANY[6], 0))
+_LOCALHOST = bytes((127, 0, 0, 1))
 _IPTABLES_NOTICE = (
     "iptables mode runs on nftables. Two things differ: NodePorts do not answer on localhost, "
     "and kpx adds no accept rules, so a host firewall must itself allow NodePorts and forwarded traffic"
@@ -142,11 +144,33 @@ class Choices:
         if self._get(least) > self._get(period):
             raise self._refuse(least, f"must not be longer than {self._name(period)}")
 
+    def _localhost_node_ports(self, warnings: list[str]) -> bool:
+        ranges, primary = self._get("nodePortAddresses")
+        ipv4 = [cidr for cidr in ranges if cidr.family == 4]
+        named = any(is_loopback(cidr.first) for cidr in ipv4)
+        if self._mode == "iptables":
+            covered = named or any(cidr.covers(_LOCALHOST) for cidr in ipv4) or not (ipv4 or primary)
+            allowed = self._get("iptables.localhostNodePorts")
+            remedy = f"{self._name('iptables.localhostNodePorts')} is false"
+        else:
+            covered = named
+            allowed = self._mode == "nftables" and self._get("featureGates").get(gates.LOCALHOST_NODE_PORTS)
+            remedy = f"that needs iptables mode, or nftables mode and the gate {gates.LOCALHOST_NODE_PORTS}"
+            if allowed and any(cidr.family == 6 and is_loopback(cidr.first) for cidr in ranges):
+                warnings.append(f"the feature gate {gates.LOCALHOST_NODE_PORTS} is honoured for IPv4 only")
+        if named and not allowed:
+            name = self._name("nodePortAddresses")
+            warnings.append(f"{name} includes loopback, where NodePorts will not answer: {remedy}")
+        return bool(covered and allowed)
+
     def settings(self) -> Settings:
         self._check()
         get, mode = self._get, self._mode
         masquerade = "nftables" if mode == "nftables" else "iptables"
         warnings = [_IPTABLES_NOTICE] * (mode == "iptables") + self._warnings
+        warnings += gates.gate_warnings(get("featureGates"))
+        localhost_node_ports = self._localhost_node_ports(warnings)
+        ranges, primary = get("nodePortAddresses")
         return Settings(
             node_name=get("hostnameOverride") or default_node_name(),
             mode="ipvs" if mode == "ipvs" else "nftables",
@@ -159,8 +183,11 @@ class Choices:
             pod_interface_prefix=get("detectLocal.interfaceNamePrefix"),
             masquerade_all=get(f"{masquerade}.masqueradeAll"),
             masquerade_bit=get(f"{masquerade}.masqueradeBit"),
-            node_port_addresses=get("nodePortAddresses")
-            or ("primary" if mode == "nftables" else EVERY_ADDRESS),
+            iptables_mode=mode == "iptables",
+            node_port_addresses=ranges or ("primary" if primary or mode == "nftables" else EVERY_ADDRESS),
+            node_port_primary=primary and bool(ranges),
+            localhost_node_ports=localhost_node_ports,
+            external_ips=get("featureGates").get(gates.EXTERNAL_IPS, True),
             bind_address=get("bindAddress") if any(get("bindAddress")) else None,
             scheduler=Scheduler(get("scheduler")) if get("scheduler") else None,
             eject_failing_endpoints=get("eject-failing-endpoints"),

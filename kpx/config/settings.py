@@ -67,3 +67,7 @@ class Settings(Struct, frozen=True):
     config_file: str = ""
     config_data: bytes = b""  # the file as it was read, to notice a change
     eject_failing_endpoints: bool = False
+    iptables_mode: bool = False  # kube-proxy's iptables mode was asked for; `mode` is then nftables
+    localhost_node_ports: bool = False  # NodePorts answer on IPv4 loopback addresses
+    node_port_primary: bool = False  # the primary addresses count as well as the node_port_addresses ranges
+    external_ips: bool = True  # the gate AllowServiceExternalIPs

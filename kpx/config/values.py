@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
+
+import durationpy
 
 from kpx.net import Cidr, format_address, parse_address
 
-_UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
-_TERM = re.compile(rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_UNITS)})")
+_NODE_PORT_KEYWORDS = {"all": ["0.0.0.0/0", "::/0"], "localhost": ["127.0.0.0/8", "::1/128"], "primary": []}
 _INT32 = 2**31 - 1
 _UNQUOTE = "; remove the quotes"
 _BOOLEANS = dict.fromkeys(("1", "t", "T", "true", "True", "TRUE"), True) | dict.fromkeys(
@@ -76,19 +78,20 @@ def choice(*names: str) -> Type:
 
 
 def _duration(value: Any) -> float:
-    if value == "0" or (type(value) is int and value == 0):
-        return 0.0
-    text = value.removeprefix("+") if isinstance(value, str) and len(value) < 64 else ""
-    if not text or _TERM.sub("", text):
+    seconds = -1.0
+    # durationpy has days, weeks, months and years too. Go has not, and 5mm is more likely a slip than months.
+    if type(value) in (str, int) and not re.search("[dwy]|mm", str(value)):
+        with suppress(ValueError):
+            seconds = durationpy.from_str(str(value)).total_seconds()
+    if seconds < 0:
         raise _refuse(value, "a duration such as 500ms, 30s or 1h30m")
-    seconds = sum(float(number) * _UNITS[unit] for number, unit in _TERM.findall(text))
     if seconds > _INT32:
         raise _refuse(value, "under 68 years")
     return seconds
 
 
 def format_duration(seconds: float) -> str:
-    """As Go prints it."""
+    """As Go prints it, which is 1h0m0s where durationpy gives 1h."""
     if 0 < seconds < 1:
         return f"{seconds * 1000:.6f}".rstrip("0").rstrip(".") + "ms"
     minutes, rest = divmod(seconds, 60)
@@ -116,12 +119,35 @@ def _cidr_pair(value: Any) -> tuple[Cidr, ...]:
     return cidrs
 
 
-def _node_port_addresses(value: Any) -> tuple[Cidr, ...] | str:
-    if isinstance(value, list) and "primary" in value:
-        if len(value) > 1:
-            raise ValueError("give either primary or CIDRs, not both")
-        return "primary"
-    return _cidrs(value)
+class NodePortAddresses(NamedTuple):
+    cidrs: tuple[Cidr, ...]
+    primary: bool
+
+
+def _node_port_addresses(value: Any) -> NodePortAddresses:
+    if not isinstance(value, list):
+        raise _refuse(value, "a list such as [primary] or [10.0.0.0/8]")
+    try:
+        cidrs = _cidrs([text for item in value for text in _NODE_PORT_KEYWORDS.get(_text(item), [item])])
+    except ValueError as error:
+        raise ValueError(f"{error}, or one of {', '.join(_NODE_PORT_KEYWORDS)}") from None
+    return NodePortAddresses(tuple(dict.fromkeys(cidrs)), "primary" in value)
+
+
+def _gates(value: Any) -> dict[str, bool]:
+    if not isinstance(value, dict):
+        raise _refuse(value, "a mapping such as {AllowServiceExternalIPs: false}")
+    for name, enabled in value.items():
+        try:
+            _boolean(enabled)
+        except ValueError as error:
+            raise ValueError(f"{name[:64]}: {error}") from None
+    return value
+
+
+def _gate_flags(texts: Sequence[str]) -> dict[str, Any]:
+    pairs = (item.partition("=") for item in _commas(texts))
+    return {name.strip(): _BOOLEANS.get(text.strip(), text) for name, _, text in pairs}
 
 
 def _commas(texts: Sequence[str]) -> list[str]:
@@ -163,6 +189,7 @@ PERIOD = Type("DURATION", _period)
 ADDRESS = Type("IP", lambda value: parse_address(_text(value) or "0.0.0.0"))
 CIDRS = Type("CIDRS", _cidrs, _commas)
 CIDR_PAIR = Type("CIDRS", _cidr_pair)
-NODE_PORT_ADDRESSES = Type("CIDRS|primary", _node_port_addresses, _commas)
+NODE_PORT_ADDRESSES = Type("CIDRS", _node_port_addresses, _commas, tuple(_NODE_PORT_KEYWORDS))
+GATES = Type("NAME=BOOL,...", _gates, _gate_flags)
 INTERFACE = matching("NAME", r"[\w.@+=-]{1,15}", "an interface name: at most 15 letters, digits or ._-@+=")
 ANYTHING = Type("VALUE", lambda value: value)

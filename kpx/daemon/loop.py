@@ -11,13 +11,12 @@ from typing import get_args
 from msgspec.structs import replace
 
 from kpx.config import config_changed
-from kpx.config.load import EVERY_ADDRESS
 from kpx.daemon.reporting import Reporter
 from kpx.daemon.schedule import Schedule
 from kpx.dataplane.interface import Dataplane
 from kpx.errors import KpxError
 from kpx.kube.objects import Changed, Listed, ObjectKind
-from kpx.plan.node import Host
+from kpx.plan.node import Host, health_check_addresses
 from kpx.serve import Health, Metrics, Server
 from kpx.sync.model import Model
 from kpx.sync.reconciler import Reconciler, Synced
@@ -131,8 +130,7 @@ class Loop:
         model, took = self._model, time.monotonic() - began
         statuses = self._statuses
         self._schedule.synced(began, unfinished=bool(statuses.pending))
-        everywhere = model.settings.node_port_addresses == EVERY_ADDRESS
-        if (addresses := None if everywhere else model.rules.node_port_addresses) != self._listening:
+        if (addresses := health_check_addresses(model.settings, model.rules)) != self._listening:
             self._listening = addresses
             self._server.set_addresses(addresses)
         if synced.health:

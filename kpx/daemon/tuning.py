@@ -11,6 +11,7 @@ from kpx.dataplane import netlink, sysctl
 log = logging.getLogger(__name__)
 
 _PREFIX = "net.netfilter.nf_conntrack_"
+_SCALED_CAP = 1 << 20  # as in kube-proxy: a machine with many CPUs would spend too much memory
 _GET_STATS = 1 << 8 | 5  # NFNL_SUBSYS_CTNETLINK, IPCTNL_MSG_CT_GET_STATS
 
 
@@ -37,9 +38,9 @@ def _is_higher(limit: int | None, wanted: int) -> bool:
 
 def conntrack_sysctls(conntrack: Conntrack, cpus: int) -> dict[str, int]:
     """Zero means that the kernel's value stays."""
-    limit = conntrack.max_per_core and max(conntrack.max_per_core * cpus, conntrack.min)
+    limit = conntrack.max_per_core and max(min(conntrack.max_per_core * cpus, _SCALED_CAP), conntrack.min)
     wanted = {
-        "max": min(limit, 2**31 - 1),
+        "max": limit,
         "tcp_timeout_established": conntrack.tcp_established_timeout,
         "tcp_timeout_close_wait": conntrack.tcp_close_wait_timeout,
         "tcp_be_liberal": conntrack.tcp_be_liberal,

@@ -12,15 +12,17 @@ from kpx.config.load import Flags, load_settings
 from kpx.config.settings import Settings
 
 _LOCK = "@kpx/lock"
-# The setting that each flag decides, for those flags that a config file would otherwise silence.
+# The settings that each flag decides, for those flags that a config file would otherwise silence.
 OVERRIDES = {
     "kubeconfig": "kubeconfig",
-    "proxy-mode": "mode",
+    "proxy-mode": "mode iptables_mode localhost_node_ports",
     "cluster-cidr": "cluster_cidrs",
     "detect-local-mode": "detect_local",
     "pod-bridge-interface": "pod_bridge_interface",
     "pod-interface-name-prefix": "pod_interface_prefix",
-    "nodeport-addresses": "node_port_addresses",
+    "nodeport-addresses": "node_port_addresses node_port_primary",
+    "iptables-localhost-nodeports": "localhost_node_ports",
+    "feature-gates": "external_ips",
     "bind-address": "bind_address",
     "masquerade-all": "masquerade_all",
     "iptables-masquerade-bit": "masquerade_bit",
@@ -77,8 +79,8 @@ def inherit(pid: int, theirs: Flags, ours: Mapping[str, Sequence[str]], own: Set
         # From outside the daemon's container its credentials are out of reach.
         path = os.path.join(directory, settings.kubeconfig)
         settings = replace(settings, kubeconfig=path if os.access(path, os.R_OK) else "")
-    for flag in ours.keys() & OVERRIDES.keys():
-        section, _, name = OVERRIDES[flag].rpartition(".")
+    for field in (field for flag in ours.keys() & OVERRIDES.keys() for field in OVERRIDES[flag].split()):
+        section, _, name = field.rpartition(".")
         if section:
             settings = replace(settings, ipvs=replace(settings.ipvs, **{name: getattr(own.ipvs, name)}))
         else:

@@ -49,6 +49,8 @@ def _why(desired: DesiredState, key: Key, verdict: Verdict | None) -> tuple[str,
         return "not-served", f"kpx leaves Service {service.id} alone: {reason}"
     if service and any(i.address == key.address and i.proxied for i in service.ingress):
         return "ip-mode-proxy", "its ipMode is Proxy: packets must really reach the load balancer"
+    if service and key.address in service.external_ips and not model.settings.external_ips:
+        return "not-served", "externalIPs get no rules: the feature gate AllowServiceExternalIPs is false"
     if service and _has_port(service, key):
         return "wrong-family", f"Service {service.id} has no IPv{key.family} clusterIP"
     if node_port := model.frontends.get(key._replace(address=ANY[key.family])):

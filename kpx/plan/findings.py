@@ -23,6 +23,7 @@ Code = Literal[
     "endpoint-is-virtual-server",
     "endpoint-unroutable",
     "external-ip-family",
+    "external-ips-disabled",
     "fqdn-slice",
     "internal-error",
     "invalid-value",

@@ -7,7 +7,7 @@ from msgspec import Struct
 from kpx.config.settings import Mode, Settings
 from kpx.frontend import NodeRules, PodMatch, Scheduler
 from kpx.kube.objects import Node
-from kpx.net import FAMILIES, Cidr, Family, family_of, is_link_local, is_loopback, outermost
+from kpx.net import ANY, FAMILIES, Cidr, Family, family_of, is_link_local, is_loopback, outermost
 
 UNSUPPORTED: dict[Mode, Scheduler] = {"nftables": Scheduler.LEAST_CONNECTIONS, "ipvs": Scheduler.RANDOM}
 
@@ -31,6 +31,7 @@ class NodeView(Struct, frozen=True):
     mode: Mode = "nftables"
     proxy_name: str = ""
     scheduler: Scheduler | None = None
+    external_ips: bool = True
 
 
 def primary_addresses(settings: Settings, node: Node | None, host: Host) -> tuple[bytes, ...]:
@@ -51,6 +52,7 @@ def node_view(settings: Settings, node: Node | None, host: Host) -> NodeView:
         mode=settings.mode,
         proxy_name=settings.service_proxy_name,
         scheduler=None if settings.scheduler == UNSUPPORTED[settings.mode] else settings.scheduler,
+        external_ips=settings.external_ips,
     )
 
 
@@ -81,14 +83,29 @@ def _pod_match(settings: Settings, node: Node | None) -> PodMatch:
             return PodMatch(interface=settings.pod_interface_prefix + "*")
 
 
-def _node_port_addresses(settings: Settings, node: Node | None, host: Host) -> tuple[bytes, ...]:
+def _node_port_ranges(settings: Settings) -> tuple[Cidr, ...]:
+    """Those that do not depend on the Node."""
     wanted = settings.node_port_addresses
     if wanted == "primary":
-        wanted = tuple(map(Cidr.of, primary_addresses(settings, node, host)))
-    else:
-        # As in kube-proxy, a family for which no range is given is not narrowed.
-        named = {cidr.family for cidr in wanted}
-        wanted += tuple(Cidr(bytes(4 if f == 4 else 16), 0) for f in FAMILIES if f not in named)
+        return ()
+    # As in kube-proxy, a family for which no range is given is not narrowed.
+    named = FAMILIES if settings.node_port_primary else {cidr.family for cidr in wanted}
+    return wanted + tuple(Cidr(ANY[family], 0) for family in FAMILIES if family not in named)
+
+
+def health_check_addresses(settings: Settings, rules: NodeRules) -> tuple[bytes, ...]:
+    """Where healthCheckNodePorts listen. A load balancer may probe its own address: that needs a wildcard."""
+    ranges = _node_port_ranges(settings)
+    unrestricted = {cidr.family for cidr in ranges if cidr.length == 0}
+    loopback = (a for a in rules.host_addresses if is_loopback(a) and any(cidr.covers(a) for cidr in ranges))
+    chosen = {a for a in (*rules.node_port_addresses, *loopback) if family_of(a) not in unrestricted}
+    return tuple(sorted(chosen | {ANY[family] for family in unrestricted}))
+
+
+def _node_port_addresses(settings: Settings, node: Node | None, host: Host) -> tuple[bytes, ...]:
+    wanted = _node_port_ranges(settings)
+    if settings.node_port_addresses == "primary" or settings.node_port_primary:
+        wanted += tuple(map(Cidr.of, primary_addresses(settings, node, host)))
     present = host.addresses
     if present is None:
         present = frozenset((*(node.addresses if node else ()), *primary_addresses(settings, node, host)))

@@ -45,6 +45,10 @@ def plan_service(service: Service, slices: Sequence[Slice], node: NodeView) -> P
     if skip_reason(service, node):
         return Plan()
     findings = [*address_findings(service), *slice_findings(service, slices)]
+    if service.external_ips and not node.external_ips:
+        cause = "Its externalIPs get no rules: the feature gate AllowServiceExternalIPs is false."
+        fix = "Use a LoadBalancer or NodePort Service instead."
+        findings.append(about(service, "external-ips-disabled", "warning", cause, fix))
     for part in slices:
         annotations.weight(part, findings)
     scheduler = annotations.scheduler(service, node, findings)
@@ -117,7 +121,7 @@ def _frontends(
     yield frontend(Kind.ClusterIP, cluster_ip, port.port)
     for address in _captured(service, family) if service.ingress else ():
         yield frontend(Kind.LoadBalancer, address, port.port)
-    for address in service.external_ips:
+    for address in service.external_ips if node.external_ips else ():
         if family_of(address) == family:
             yield frontend(Kind.ExternalIP, address, port.port)
     if port.node_port:

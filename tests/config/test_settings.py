@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from kpx.cli.options import with_settings
+from kpx.cli.main import COMMANDS, kpx
+from kpx.cli.options import respell, with_settings
 from kpx.config import Settings, config_changed, load_settings
 from kpx.config.load import EVERY_ADDRESS, default_node_name
 from kpx.config.table import BY_FIELD, BY_FLAG, OPTIONS
@@ -31,7 +32,7 @@ def command(words, settings):
 
 
 def parse(*args):
-    return command.main([str(arg) for arg in args], standalone_mode=False)[0]
+    return command.main(respell([str(arg) for arg in args]), standalone_mode=False)[0]
 
 
 def bare(found):
@@ -89,8 +90,16 @@ def test_flags_are_spelled_as_go_spells_them(args, field, value):
     assert (getattr(found, field), found.warnings) == (value, ())
 
 
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_command_takes_gos_spelling(name):
+    words = [name, "--masquerade_all", "-v=2", "--version", *["web"] * (name == "explain")]
+    assert CliRunner().invoke(kpx, words).output.startswith("kpx 0.")
+
+
 def test_a_bare_boolean_leaves_the_next_word_alone():
-    found, words = command.main(["--masquerade-all", "web", "--", "--cleanup"], standalone_mode=False)
+    found, words = command.main(
+        respell(["--masquerade-all", "web", "--", "--cleanup"]), standalone_mode=False
+    )
     assert (found.masquerade_all, found.cleanup, words) == (True, False, ("web", "--cleanup"))
 
 
@@ -103,7 +112,11 @@ def test_a_bare_boolean_leaves_the_next_word_alone():
         ("--iptables-sync-period=0s", "longer than 0s"),
         ("--iptables-min-sync-period=1m", "longer than --iptables-sync-period"),
         ("--cluster-cidr=10.0.0.0/8,11.0.0.0/8", "each IP family"),
-        ("--nodeport-addresses=primary,10.0.0.0/8", "not both"),
+        ("--nodeport-addresses=primary,Localhost", "not a CIDR .* or one of all, localhost, primary"),
+        ("--feature-gates=AllowServiceExternalIPs=flase", "AllowServiceExternalIPs: 'flase' is not true or"),
+        ("--feature-gates=AllowServiceExternalIPs", "true or false"),
+        ("--iptables-sync-period=5mm", "duration such as"),
+        ("--iptables-min-sync-period=-1s", "duration such as"),
         ("--proxy-mode=userspace", "one of nftables"),
         ("--detect-local-mode=BridgeInterface", "needs --pod-bridge-interface"),
         ('--pod-bridge-interface=a"b', "interface name"),
@@ -127,7 +140,11 @@ def test_kubeadms_file_runs_on_nftables_with_node_ports_everywhere():
     found = parse("--config", KUBEADM)
     kubeconfig = "/var/lib/kube-proxy/kubeconfig.conf"
     assert bare(found) == Settings(
-        default_node_name(), kubeconfig=kubeconfig, node_port_addresses=EVERY_ADDRESS
+        default_node_name(),
+        kubeconfig=kubeconfig,
+        node_port_addresses=EVERY_ADDRESS,
+        iptables_mode=True,
+        localhost_node_ports=True,
     )
     (warning,) = found.warnings
     assert "localhost" in warning and "accept rules" in warning
@@ -167,9 +184,54 @@ def test_a_zero_conntrack_value_leaves_the_kernels_while_null_asks_for_the_defau
     assert conntrack_sysctls(found.conntrack, 8) == {"tcp_timeout_close_wait": 3600}
 
 
-@pytest.mark.parametrize(("cpus", "limit"), [(1, 131072), (64, 2097152)])
-def test_the_conntrack_limit_grows_with_the_cpus_from_its_floor(cpus, limit):
-    assert conntrack_sysctls(parse().conntrack, cpus)["max"] == limit
+@pytest.mark.parametrize(
+    ("cpus", "floor", "limit"),
+    [(1, 131072, 131072), (16, 131072, 524288), (64, 131072, 1048576), (64, 3000000, 3000000)],
+)
+def test_the_conntrack_limit_grows_with_the_cpus_from_its_floor_to_its_cap(cpus, floor, limit):
+    assert conntrack_sysctls(parse(f"--conntrack-min={floor}").conntrack, cpus)["max"] == limit
+
+
+def test_a_gate_is_obeyed_or_named_unless_kpx_acts_so_anyway(config):
+    gates = "AllowServiceExternalIPs=false, TopologyAwareHints=true,PreferSameTrafficDistribution=false"
+    found = parse(f"--feature-gates={gates}", "--feature-gates=Novel=1")
+    assert not found.external_ips
+    assert found.warnings == (
+        "the feature gate PreferSameTrafficDistribution=false is ignored: kpx always acts as if it were true",
+        "the feature gate Novel=true is ignored: kpx has no such gate",
+    )
+    assert not parse(config("featureGates: {AllowServiceExternalIPs: false}")).external_ips
+
+
+GATE = "--feature-gates=KubeProxyNFTablesLocalhostNodePorts=true"
+
+
+@pytest.mark.parametrize(
+    ("mode", "addresses", "flag", "answers", "warning"),
+    [
+        ("iptables", "", "", True, None),
+        ("iptables", "all", "", True, None),
+        ("iptables", "fd00::/64", "", True, None),
+        ("iptables", "primary,127.0.0.2/32", "", True, None),
+        ("iptables", "primary", "", False, None),
+        ("iptables", "10.0.0.0/8", "", False, None),
+        ("iptables", "", "--iptables-localhost-nodeports=false", False, None),
+        ("iptables", "localhost", "--iptables-localhost-nodeports=false", False, "nodeports is false"),
+        ("nftables", "localhost", "", False, "will not answer"),
+        ("nftables", "all", GATE, False, None),
+        ("nftables", "127.0.0.0/8", GATE, True, None),
+        ("nftables", "primary,localhost", GATE, True, "IPv4 only"),
+        ("ipvs", "", "", False, None),
+        ("ipvs", "localhost", GATE, False, "will not answer"),
+    ],
+)
+def test_the_mode_the_addresses_and_a_switch_decide_localhost_node_ports(
+    mode, addresses, flag, answers, warning
+):
+    found = parse(f"--proxy-mode={mode}", f"--nodeport-addresses={addresses}", *flag.split())
+    assert found.localhost_node_ports is answers
+    said = [line for line in found.warnings if not line.startswith("iptables mode")]
+    assert [warning in line for line in said] == ([True] if warning else [])
 
 
 def test_an_ipv6_bind_address_in_the_file_moves_the_default_listeners(config):
@@ -183,7 +245,7 @@ def test_unknown_and_repeated_fields_are_warned_of(config):
     repeated, unknown, gates = found.warnings
     assert ":4: mode is given again" in repeated
     assert "did you mean clusterCIDR?" in unknown
-    assert gates.startswith("featureGates is ignored")
+    assert gates == "the feature gate A=true is ignored: kpx has no such gate"
 
 
 @pytest.mark.parametrize(
@@ -210,7 +272,7 @@ def test_a_written_config_reads_back_as_the_same_settings(tmp_path, mode):
         "--conntrack-min=5",
         "-v=3",
     ]
-    assert command.main([*flags, f"--write-config-to={tmp_path}/c"], standalone_mode=False) is None
+    assert command.main(respell([*flags, f"--write-config-to={tmp_path}/c"]), standalone_mode=False) is None
     found = parse(f"--config={tmp_path}/c")
     assert replace(found, config_file="", config_data=b"") == parse(*flags)
 

@@ -34,9 +34,9 @@ class Request(NamedTuple):
     timeout: float = REQUEST_TIMEOUT
 
 
-def connect(kubeconfig: str, master: str) -> "Client":
+def connect(kubeconfig: str, master: str, context: str = "") -> "Client":
     """Reads the configuration and opens no connection."""
-    return Client(find_access(kubeconfig, master))
+    return Client(find_access(kubeconfig, master, context))
 
 
 class Client:
@@ -49,6 +49,7 @@ class Client:
         self.compress = not (self.url.loopback or cluster.disable_compression)
         self.route = Route(self.url, proxy_for(self.url, cluster.proxy_url))
         self.credentials = Credentials(access)
+        self.namespace = access.namespace
         self.outage = Outage()
         self._answers: Counter[str] = Counter()
         self._lock = threading.Lock()

@@ -3,12 +3,15 @@
 import logging
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
+from urllib.parse import quote
 
-from kpx.kube.client import Client, Connection
+import msgspec
+
+from kpx.kube.client import Client, Connection, Request
 from kpx.kube.failures import ApiError
-from kpx.kube.listing import Collection, Selectors, selectors_for
+from kpx.kube.listing import Collection, Page, Selectors, selectors_for
 from kpx.kube.objects import Node, Object, ObjectKind, Service, ServiceCidr, Slice, Snapshot
 
 log = logging.getLogger(__name__)
@@ -57,6 +60,25 @@ def read_cluster(
     if node_refusal:
         log.warning("%s. Going on without this node's addresses, zone and pod CIDRs", node_refusal)
     return _snapshot([item for kind in wanted for item in lists[kind]])
+
+
+def list_raw(
+    client: Client, prefix: str, resource: str, namespace: str = "", labels: str = "", fields: str = ""
+) -> Iterator[msgspec.Raw]:
+    """The JSON of each object of any kind, as in `list_raw(client, "/apis/apps/v1", "deployments")`."""
+    scope = f"/namespaces/{quote(namespace, safe='')}" if namespace else ""
+    query = {"labelSelector": labels, "fieldSelector": fields, "limit": "500"}
+    while True:
+        given = {name: value for name, value in query.items() if value}
+        body = client.call(Request(f"list {resource}", f"{prefix}{scope}/{resource}", given))
+        try:
+            page = msgspec.json.decode(body, type=Page)
+        except (ValueError, RecursionError):
+            raise ApiError(f"the answer is not a list of {resource}") from None
+        yield from page.items or ()
+        query["continue"] = page.metadata.next_page
+        if not page.metadata.next_page:
+            return
 
 
 def _snapshot(objects: list[Object]) -> Snapshot:

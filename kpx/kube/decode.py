@@ -139,6 +139,7 @@ def _service(raw: wire.Service, origin: str) -> Service:
         origin=origin,
         eject=notes.eject,
         drain=notes.drain,
+        labels=tuple(sorted([(intern(key), intern(value or "")) for key, value in labels.items()])),
     )
 
 

@@ -47,11 +47,13 @@ class Access(Struct):
     cluster: Cluster
     user: User
     directory: str = "/"  # of the file that names the user; plugins run there
+    namespace: str = ""
 
 
 class _Context(Struct):
     cluster: str | None = None
     user: str | None = None
+    namespace: str | None = None
 
 
 class _Entry(Struct):
@@ -68,12 +70,20 @@ class _File(Struct, rename="kebab"):
     contexts: list[_Entry] | None = None
 
 
-def find_access(kubeconfig: str, master: str) -> Access:
+def default_namespace(kubeconfig: str, context: str = "") -> str:
+    """The context's namespace. Empty if it has none, or if there is no usable kubeconfig."""
+    try:
+        return find_access(kubeconfig, "", context).namespace
+    except KpxError:
+        return ""
+
+
+def find_access(kubeconfig: str, master: str, context: str = "") -> Access:
     """--kubeconfig, else the pod's service account, else kubectl's files. --master replaces the server."""
     if kubeconfig:
-        return _from_files([Path(kubeconfig)], master)
+        return _from_files([Path(kubeconfig)], master, context)
     host, port = os.environ.get("KUBERNETES_SERVICE_HOST"), os.environ.get("KUBERNETES_SERVICE_PORT") or 443
-    if (master or host) and os.path.exists(SERVICE_ACCOUNT / "token"):
+    if (master or host) and not context and os.path.exists(SERVICE_ACCOUNT / "token"):
         server = master or (f"https://[{host}]:{port}" if ":" in str(host) else f"https://{host}:{port}")
         authority = SERVICE_ACCOUNT / "ca.crt"
         return Access(
@@ -82,7 +92,7 @@ def find_access(kubeconfig: str, master: str) -> Access:
         )
     names = os.environ.get("KUBECONFIG") or os.path.expanduser("~/.kube/config")
     if paths := [Path(name) for name in names.split(os.pathsep) if os.path.exists(name)]:
-        return _from_files(paths, master)
+        return _from_files(paths, master, context)
     if master:
         return Access(Cluster(master), User())
     raise KpxError(
@@ -91,9 +101,8 @@ def find_access(kubeconfig: str, master: str) -> Access:
     )
 
 
-def _from_files(paths: list[Path], master: str) -> Access:
+def _from_files(paths: list[Path], master: str, current: str) -> Access:
     """Merge as kubectl does: the first file to define a name wins."""
-    current = ""
     clusters: dict[str, Cluster] = {}
     users: dict[str, tuple[User, str]] = {}
     contexts: dict[str, _Context] = {}
@@ -122,7 +131,7 @@ def _from_files(paths: list[Path], master: str) -> Access:
         raise InputError(f"{where} names no server for context {current!r}: add one, or pass --master")
     if context.user and context.user not in users:
         raise InputError(f"{where} has no user named {context.user!r}: add it under `users`")
-    return Access(cluster, *users.get(context.user or "", (User(), "/")))
+    return Access(cluster, *users.get(context.user or "", (User(), "/")), context.namespace or "")
 
 
 def _anchor(section: Struct, directory: str, *fields: str) -> None:

@@ -7,7 +7,7 @@ import resource
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -18,7 +18,7 @@ from kpx.config import Settings
 from kpx.errors import KpxError
 from kpx.frontend import HealthCheck, Traffic
 from kpx.net import TCP, parse_address
-from kpx.serve import Health, Metrics, Server, loop
+from kpx.serve import Health, Metrics, Server, clients
 
 pytestmark = pytest.mark.proxies("nftables")
 
@@ -135,6 +135,16 @@ def test_ports_change_hands_and_addresses(host, serve):
     assert owner(host, "127.0.0.2:31001") is None
 
 
+def test_a_client_that_arrives_as_its_port_closes_is_answered_or_refused(host, serve):
+    server = serve().server
+    for _ in range(300):
+        server.set_health_checks({"a/web": HealthCheck(31000, {4: 1})})
+        with suppress(ConnectionError), host.connect("127.0.0.1:31000", 30) as connection:
+            server.set_health_checks({"a/web": None})
+            connection.sendall(b"GET / HTTP/1.1\r\n\r\n")
+            assert connection.recv(12) in (b"HTTP/1.1 200", b"HTTP/1.1 503")
+
+
 def test_a_port_in_use_is_logged_once_and_taken_when_free(host, serve, caplog):
     with host.entered(), socket.create_server(("0.0.0.0", 31000)), socket.create_server(("0.0.0.0", 10256)):
         serve().server.set_health_checks({"a/web": HealthCheck(31000, {4: 1})})
@@ -149,10 +159,11 @@ def test_with_hard_fail_a_port_in_use_stops_the_server(host, serve):
 
 
 def test_thousands_of_ports_answer_while_more_clients_stall_than_are_kept(host, serve, monkeypatch):
-    monkeypatch.setattr(loop, "MAX_CLIENTS", 50)
+    monkeypatch.setattr(clients, "MAX_CLIENTS", 50)
     count = min(2000, resource.getrlimit(resource.RLIMIT_NOFILE)[1] // 2)
     serve().server.set_health_checks({f"a/s{n}": HealthCheck(30000 + n, {4: 1}) for n in range(count)})
-    until(lambda: host.get("127.0.0.1:30000"), "the ports")
+    until(lambda: all(host.get(f"127.0.0.1:{30000 + n}") for n in range(count)), "the ports")
+    threads = threading.active_count()
     with ExitStack() as stack:
         stalled = [stack.enter_context(host.connect("127.0.0.1:30000", 10)) for _ in range(100)]
         stalled[-1].sendall(b"GET / HT")
@@ -160,11 +171,23 @@ def test_thousands_of_ports_answer_while_more_clients_stall_than_are_kept(host, 
             f"s{n}" for n in range(count)
         ]
         assert stalled[0].recv(1) == b""
+        assert threading.active_count() == threads
+
+
+def test_a_client_that_does_not_read_its_answer_holds_up_no_other(host, serve):
+    serve().metrics.traffic = lambda: [Traffic(f"a/{'s' * 500}{n}", "", TCP, n) for n in range(20_000)]
+    with host.connect(METRICS, 60) as stalled, stalled.makefile("rb") as reply:
+        stalled.sendall(b"GET /metrics HTTP/1.1\r\n\r\n")
+        stalled.shutdown(socket.SHUT_WR)
+        assert reply.readline() == b"HTTP/1.1 200 OK\r\n"
+        other = host.get(METRICS, "/metrics", 60)
+        assert len(other.text) > 10_000_000 and statuses(host)[:2] == [200, 200]
+        assert reply.read().endswith(other.text[-1000:].encode())
 
 
 def test_a_silent_client_is_closed(host, serve, monkeypatch):
     serve()
-    monkeypatch.setattr(loop, "CLIENT_SECONDS", 0.1)
+    monkeypatch.setattr(clients, "CLIENT_SECONDS", 0.1)
     assert exchange(host, HEALTH, b"GET /") == b""
 
 
@@ -176,8 +199,13 @@ def test_a_silent_client_is_closed(host, serve, monkeypatch):
         (b"GET /nothing HTTP/1.1\r\n\r\n", 404),
         (b"\x16\x03\x01\xff\r\n\r\n", 400),
         (b"GET /livez HTTP/1.1\r\nX: " + b"x" * 20000, 431),
+        (b"GET /livez HTTP/1.1\r\n" + b"X: xxxxxx\r\n" * 2000, 431),
+        (b"\r\nGET /livez HTTP/1.1\r\n\r\n", 200),
+        (b"POST /livez HTTP/1.1\r\nContent-Length: 30000\r\n\r\n" + b"x" * 30000, 200),
+        (b"GET http://[ HTTP/1.1\r\n\r\n", 400),
+        (b"\r\n\r\n", 400),
     ],
-    ids=range(5),
+    ids=range(10),
 )
 def test_odd_requests_get_a_plain_answer(host, serve, request_bytes, status):
     serve()
@@ -204,6 +232,12 @@ def test_a_scrape_holds_what_was_recorded_even_when_one_source_fails(host, serve
     metrics.changes(services=1, slices=0)
     metrics.programmed(1, 6)
     metrics.conntrack_cleaned(4, 7, 0.1)
+    metrics.api_request("POST", "201", "api:6443", 1.5)
+    metrics.api_request("GET", "<error>", "api:6443", None)
+    metrics.api_requests = lambda: {("200", "api:6443"): 3}
+    metrics.endpoint_probed("silent")
+    metrics.failing_endpoints = lambda: (2, 1)
+    metrics.frontends = lambda: {"refused": 6}
     metrics.findings = lambda: 1 / 0
     metrics.traffic = lambda: [Traffic("a/web", 'h"\n', TCP, 5)]
     reply = exchange(host, METRICS, b"GET /metrics HTTP/1.1\r\nAccept-Encoding: br, gzip\r\n\r\n")
@@ -221,6 +255,41 @@ def test_a_scrape_holds_what_was_recorded_even_when_one_source_fails(host, serve
         ("network_programming_duration_seconds_bucket", "IPv6", "1"): 1,
         ("conntrack_reconciler_deleted_entries_total", "IPv4"): 7,
         ("kpx_service_connections_total", "a", 'h"\n', "TCP", "web"): 5,
+        ("rest_client_requests_total", "201", "api:6443", "POST"): 1,
+        ("rest_client_requests_total", "<error>", "api:6443", "GET"): 1,
+        ("rest_client_requests_total", "200", "api:6443", "GET"): 3,
+        ("rest_client_request_duration_seconds_bucket", "api:6443", "2", "POST"): 1,
+        ("rest_client_request_duration_seconds_count", "api:6443", "GET"): None,
+        ("kpx_endpoint_probes_total", "silent"): 1,
+        ("kpx_endpoints_failing",): 2,
+        ("kpx_endpoints_ejected",): 1,
+        ("kpx_frontends", "refused"): 6,
     }
     assert {key: found.get(key) for key in wanted} == wanted
-    assert "kpx_service_sent_bytes" not in text
+    assert "kpx_service_sent_bytes" not in text and "_created" not in text
+
+
+def test_the_recorded_numbers_can_be_read_back():
+    metrics = Metrics()
+    metrics.changes(services=3, slices=4)
+    metrics.synced(0.004, full=False)
+    metrics.changes(services=1, slices=0)
+    metrics.conntrack_cleaned(4, 7, 0.1)
+    metrics.sync_failed()
+    metrics.probed("livez", 503)
+    assert (metrics.changes_seen, metrics.changes_pending) == (
+        {"service": 4, "endpoint": 4},
+        {"service": 1, "endpoint": 0},
+    )
+    assert (metrics.conntrack_deleted, metrics.sync_failures, metrics.drift_repairs) == ({4: 7, 6: 0}, 1, 0)
+    assert metrics.probes == {"healthz": {}, "livez": {503: 1}}
+    assert metrics.last_synced > metrics.last_queued == 0
+
+
+def test_a_route_that_fails_gives_500_and_the_server_goes_on(host, serve):
+    metrics = serve().metrics
+    assert host.get(HEALTH, "/summary").status == 404
+    metrics.summary = lambda: 1 / 0
+    assert host.get(HEALTH, "/summary").status == 500
+    metrics.summary = lambda: {"services": 1}
+    assert host.get(HEALTH, "/summary").text == '{"services":1}'

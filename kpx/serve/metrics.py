@@ -1,28 +1,19 @@
-"""The numbers behind /metrics. Recording one is a few additions; a scrape reads them without the lock."""
+"""The instruments behind /metrics, with kube-proxy's names, labels and buckets."""
 
-import threading
-import time
-from bisect import bisect_left
-from collections import Counter
-from collections.abc import Callable, Iterable
+import collections
+from collections.abc import Callable, Iterable, Mapping
 
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from kpx import __version__
 from kpx.frontend import Traffic
 from kpx.net import FAMILIES, Family
 
-# kube-proxy's buckets
+RULES = "kubeproxy_sync_proxy_rules_"
+
 _DOUBLING = tuple(2**n / 1000 for n in range(15))
 _PROGRAMMING = (0, 0.25, 0.5, *range(1, 60), *range(60, 120, 5), *range(120, 301, 30))
-
-
-class Histogram:
-    def __init__(self, bounds: tuple[float, ...]) -> None:
-        self.bounds = bounds
-        self.counts = [0] * (len(bounds) + 1)
-        self.total = 0.0
-
-    def observe(self, value: float) -> None:
-        self.counts[bisect_left(self.bounds, value)] += 1
-        self.total += value
+_REQUESTS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60)
 
 
 class Metrics:
@@ -33,57 +24,178 @@ class Metrics:
         self.findings: Callable[[], dict[tuple[str, str], int]] = dict  # by code and severity
         self.no_local_endpoints: Callable[[], dict[tuple[Family, str], int]] = dict
         self.traffic: Callable[[], Iterable[Traffic]] = tuple
-        self.api_requests: Callable[[], dict[tuple[str, str], int]] = dict  # by status code and host
-        self.families: tuple[Family, ...] = FAMILIES  # one sync serves them all, and is reported for each
+        self.frontends: Callable[[], Mapping[str, int]] = dict  # by state
+        self.failing_endpoints: Callable[[], tuple[int, int]] = lambda: (0, 0)  # all, and those ejected
+        self.summary: Callable[[], object] | None = None  # the body of /summary
+        # GETs by status code and host, from a client that counts for itself and does not call `api_request`.
+        self.api_requests: Callable[[], dict[tuple[str, str], int]] = dict
+        self.families: tuple[Family, ...] = FAMILIES
 
-        self.syncs = Histogram(_DOUBLING)
-        self.full_syncs = Histogram(_DOUBLING)
-        self.partial_syncs = Histogram(_DOUBLING)
-        self.programming = {family: Histogram(_PROGRAMMING) for family in FAMILIES}
-        self.conntrack_runs = {family: Histogram(_DOUBLING) for family in FAMILIES}
-        self.conntrack_deleted = dict.fromkeys(FAMILIES, 0)
-        self.changes_seen = {"service": 0, "endpoint": 0}
-        self.changes_pending = dict(self.changes_seen)
-        self.probes: dict[str, Counter[int]] = {"healthz": Counter(), "livez": Counter()}
-        self.last_queued = self.last_synced = 0.0
-        self.sync_failures = self.drift_repairs = 0
-        self._lock = threading.Lock()
+        self.registry = CollectorRegistry()
+        self.sync_registry = CollectorRegistry()  # one sync serves all the families, and is reported for each
+        self.sli_registry = CollectorRegistry()
+        self._add_syncs(self.sync_registry)
+        self._add_changes(self.registry)
+        self._add_requests(self.registry)
+        self._add_own(self.registry)
+        self._add_slis(self.sli_registry)
+
+    def _add_syncs(self, registry: CollectorRegistry) -> None:
+        self.syncs, self.full_syncs, self.partial_syncs = (
+            Histogram(
+                f"kubeproxy_{name}_proxy_rules_duration_seconds", text, registry=registry, buckets=_DOUBLING
+            )
+            for name, text in (
+                ("sync", "Time to apply changes"),
+                ("sync_full", "Time to program every Service"),
+                ("sync_partial", "Time to program only the Services that changed"),
+            )
+        )
+        self._synced = Gauge(RULES + "last_timestamp_seconds", "When rules last committed", registry=registry)
+        text = "When a change last arrived"
+        self._queued = Gauge(RULES + "last_queued_timestamp_seconds", text, registry=registry)
+        # Alerts written for the iptables and IPVS modes watch the second name.
+        self._failures = [
+            Counter(RULES + name, "Syncs that the kernel refused", registry=registry)
+            for name in ("nftables_sync_failures", "iptables_restore_failures")
+        ]
+
+    def _add_changes(self, registry: CollectorRegistry) -> None:
+        self._seen, self._pending = {}, {}
+        for kind in ("service", "endpoint"):
+            name = f"{RULES}{kind}_changes"
+            self._seen[kind] = Counter(name, f"All {kind} changes seen", registry=registry)
+            self._pending[kind] = Gauge(
+                f"{name}_pending", f"The {kind} changes not yet applied", registry=registry
+            )
+        name, text = "kubeproxy_network_programming_duration_seconds", "Time from a pod's change to its rules"
+        programming = Histogram(name, text, ["ip_family"], registry=registry, buckets=_PROGRAMMING)
+        name, text = "kubeproxy_conntrack_reconciler_sync_duration_seconds", "Time to clear stale flows"
+        runs = Histogram(name, text, ["ip_family"], registry=registry, buckets=_DOUBLING)
+        name = "kubeproxy_conntrack_reconciler_deleted_entries"
+        deleted = Counter(name, "Flows cleared", ["ip_family"], registry=registry)
+        self.programming = {family: programming.labels(f"IPv{family}") for family in FAMILIES}
+        self.conntrack_runs = {family: runs.labels(f"IPv{family}") for family in FAMILIES}
+        self._deleted = {family: deleted.labels(f"IPv{family}") for family in FAMILIES}
+
+    def _add_requests(self, registry: CollectorRegistry) -> None:
+        self._probes = {
+            route: Counter(f"kubeproxy_proxy_{route}", f"Answers to /{route}", ["code"], registry=registry)
+            for route in ("healthz", "livez")
+        }
+        text = "Requests to the API server"
+        self._requests = Counter("rest_client_requests", text, ["code", "host", "method"], registry=registry)
+        name, text = "rest_client_request_duration_seconds", "Time until the API server answered"
+        self._latency = Histogram(name, text, ["host", "verb"], registry=registry, buckets=_REQUESTS)
+
+    def _add_own(self, registry: CollectorRegistry) -> None:
+        ProcessCollector(registry=registry)
+        Gauge("kpx_build_info", "Always 1", ["version"], registry=registry).labels(__version__).set(1)
+        text = "Times that others' changes to kpx's rules were undone"
+        self._repairs = Counter("kpx_drift_repairs", text, registry=registry)
+        text = "Probes of failing endpoints"
+        self._endpoint_probes = Counter("kpx_endpoint_probes", text, ["result"], registry=registry)
+        for result in ("answered", "refused", "silent"):
+            self._endpoint_probes.labels(result)
+
+    def _add_slis(self, registry: CollectorRegistry) -> None:
+        text = "The result of a health check"
+        Gauge("kubernetes_healthcheck", text, ["name", "type"], registry=registry).labels(
+            "ping", "healthz"
+        ).set(1)
+        checks = Counter(
+            "kubernetes_healthchecks", "Health checks", ["name", "status", "type"], registry=registry
+        )
+        self._pings = checks.labels("ping", "success", "healthz")
 
     def queued(self) -> None:
-        self.last_queued = time.time()
+        self._queued.set_to_current_time()
 
     def changes(self, services: int, slices: int) -> None:
         """These count as pending until the next sync."""
-        with self._lock:
-            for counts in (self.changes_seen, self.changes_pending):
-                counts["service"] += services
-                counts["endpoint"] += slices
+        for kind, count in (("service", services), ("endpoint", slices)):
+            self._seen[kind].inc(count)
+            self._pending[kind].inc(count)
 
     def synced(self, seconds: float, full: bool) -> None:
-        with self._lock:
-            self.syncs.observe(seconds)
-            (self.full_syncs if full else self.partial_syncs).observe(seconds)
-            self.changes_pending = dict.fromkeys(self.changes_pending, 0)
-            self.last_synced = time.time()
+        self.syncs.observe(seconds)
+        (self.full_syncs if full else self.partial_syncs).observe(seconds)
+        for pending in self._pending.values():
+            pending.set(0)
+        self._synced.set_to_current_time()
 
     def sync_failed(self) -> None:
-        with self._lock:
-            self.sync_failures += 1
+        for counter in self._failures:
+            counter.inc()
 
     def programmed(self, latency_seconds: float, family: Family = 4) -> None:
         """From a slice's trigger time to its commit. A clock behind the control plane's gives 0."""
-        with self._lock:
-            self.programming[family].observe(max(latency_seconds, 0))
+        self.programming[family].observe(max(latency_seconds, 0))
 
     def conntrack_cleaned(self, family: Family, deleted: int, seconds: float) -> None:
-        with self._lock:
-            self.conntrack_runs[family].observe(seconds)
-            self.conntrack_deleted[family] += deleted
+        self.conntrack_runs[family].observe(seconds)
+        self._deleted[family].inc(deleted)
 
     def drift_repaired(self) -> None:
-        with self._lock:
-            self.drift_repairs += 1
+        self._repairs.inc()
 
     def probed(self, route: str, status: int) -> None:
-        with self._lock:
-            self.probes[route][status] += 1
+        self._probes[route].labels(status).inc()
+
+    def pinged(self) -> None:
+        """The metrics port's own /healthz answered."""
+        self._pings.inc()
+
+    def endpoint_probed(self, result: str) -> None:
+        self._endpoint_probes.labels(result).inc()
+
+    def api_request(self, method: str, code: str, host: str, seconds: float | None) -> None:
+        self._requests.labels(code, host, method).inc()
+        if seconds is not None:
+            self._latency.labels(host, method).observe(seconds)
+
+    @property
+    def last_queued(self) -> float:
+        return _value(self._queued)
+
+    @property
+    def last_synced(self) -> float:
+        return _value(self._synced)
+
+    @property
+    def sync_failures(self) -> int:
+        return int(_value(self._failures[0]))
+
+    @property
+    def drift_repairs(self) -> int:
+        return int(_value(self._repairs))
+
+    @property
+    def changes_seen(self) -> dict[str, int]:
+        return {kind: int(_value(counter)) for kind, counter in self._seen.items()}
+
+    @property
+    def changes_pending(self) -> dict[str, int]:
+        return {kind: int(_value(gauge)) for kind, gauge in self._pending.items()}
+
+    @property
+    def conntrack_deleted(self) -> dict[Family, int]:
+        return {family: int(_value(counter)) for family, counter in self._deleted.items()}
+
+    @property
+    def probes(self) -> dict[str, collections.Counter[int]]:
+        """Each route's answers, by status code."""
+        return {
+            route: collections.Counter(
+                {
+                    int(sample.labels["code"]): int(sample.value)
+                    for sample in next(iter(counter.collect())).samples
+                    if sample.name.endswith("_total")
+                }
+            )
+            for route, counter in self._probes.items()
+        }
+
+
+def _value(instrument: Counter | Gauge) -> float:
+    return next(iter(instrument.collect())).samples[0].value

@@ -6,11 +6,15 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import partial
 
+from prometheus_client import generate_latest
+
+from kpx.config import gates
 from kpx.config.settings import Settings
 from kpx.config.values import format_duration
 from kpx.net import format_address
+from kpx.serve.collectors import METRICS, SLIS, Scrape
 from kpx.serve.health import Health
-from kpx.serve.http import Request, Response
+from kpx.serve.messages import Request, Response
 from kpx.serve.metrics import Metrics
 
 
@@ -20,8 +24,10 @@ def _timestamp(seconds: float | None) -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
-def node_health(health: Health, metrics: Metrics, request: Request) -> Response:
+def node_health(health: Health, metrics: Metrics, request: Request) -> Response | Callable[[], Response]:
     route = request.path.removeprefix("/")
+    if route == "summary" and (summary := metrics.summary):
+        return lambda: Response.json(True, summary())
     extra = {
         "healthz": {"nodeEligible": health.node_eligible},
         "livez": {},
@@ -38,7 +44,7 @@ def node_health(health: Health, metrics: Metrics, request: Request) -> Response:
         "status": {f"IPv{family}": state for family in metrics.families},
     }
     response = Response.json(healthy and all(extra[route].values()), body)
-    if route in metrics.probes:
+    if route != "readyz":
         metrics.probed(route, response.status)
     return response
 
@@ -50,29 +56,30 @@ def service_health(service: str, local_endpoints: int, healthy: bool) -> Respons
         "localEndpoints": local_endpoints,
         "serviceProxyHealthy": healthy,
     }
-    weight = f"X-Load-Balancing-Endpoint-Weight: {local_endpoints}"
+    weight = ("X-Load-Balancing-Endpoint-Weight", str(local_endpoints))
     return Response.json(healthy and local_endpoints > 0, body, weight)
 
 
 def monitoring(settings: Settings, metrics: Metrics, request: Request) -> Response | Callable[[], Response]:
     match request.path:
         case "/metrics":
-            return partial(_scrape, metrics, request.takes_gzip)
+            return partial(_scrape, Scrape(metrics, METRICS), request.takes_gzip)
+        case "/metrics/slis":
+            return _scrape(Scrape(metrics, SLIS), request.takes_gzip)
         case "/proxyMode":
             return Response(200, settings.mode.encode())
         case "/configz":
             return Response.json(True, {"kubeproxy.config.k8s.io": _configuration(settings)})
-        case "/healthz":
+        case "/healthz" | "/healthz/ping":
+            metrics.pinged()
             return Response(200, b"ok")
     return Response.plain(404)
 
 
-def _scrape(metrics: Metrics, gzip: bool) -> Response:
-    from kpx.serve.exposition import render
-
-    body, content_type = render(metrics), "text/plain; version=0.0.4; charset=utf-8"
+def _scrape(scrape: Scrape, gzip: bool) -> Response:
+    body, content_type = generate_latest(scrape), "text/plain; version=0.0.4; charset=utf-8"
     if gzip:
-        return Response(200, zlib.compress(body, 1, wbits=31), content_type, ("Content-Encoding: gzip",))
+        return Response(200, zlib.compress(body, 1, wbits=31), content_type, (("Content-Encoding", "gzip"),))
     return Response(200, body, content_type)
 
 
@@ -85,7 +92,10 @@ def host_and_port(address: tuple[str, int] | None) -> str:
 
 def _configuration(s: Settings) -> dict[str, object]:
     """The settings in force, under the names that kube-proxy's /configz gives them."""
-    node_ports = s.node_port_addresses
+    ranges = s.node_port_addresses
+    node_ports = (
+        [ranges] if ranges == "primary" else ["primary"] * s.node_port_primary + list(map(str, ranges))
+    )
     return {
         "Linux": {
             "Conntrack": {
@@ -100,6 +110,7 @@ def _configuration(s: Settings) -> dict[str, object]:
             "MasqueradeAll": s.masquerade_all,
             "OOMScoreAdj": s.oom_score_adj,
         },
+        "FeatureGates": {gates.EXTERNAL_IPS: s.external_ips},
         "ClientConnection": {"Kubeconfig": s.kubeconfig.encode(errors="replace").decode()},
         "Logging": {"format": s.log_format, "verbosity": s.verbosity},
         "HostnameOverride": s.node_name.encode(errors="replace").decode(),
@@ -108,7 +119,7 @@ def _configuration(s: Settings) -> dict[str, object]:
         "MetricsBindAddress": host_and_port(s.metrics_address),
         "BindAddressHardFail": s.bind_hard_fail,
         "Mode": s.mode,
-        "IPTables": {"MasqueradeBit": s.masquerade_bit, "LocalhostNodePorts": False},
+        "IPTables": {"MasqueradeBit": s.masquerade_bit, "LocalhostNodePorts": s.localhost_node_ports},
         "NFTables": {"MasqueradeBit": s.masquerade_bit},
         "IPVS": {
             "Scheduler": s.ipvs.scheduler,
@@ -124,12 +135,13 @@ def _configuration(s: Settings) -> dict[str, object]:
             "ClusterCIDRs": list(map(str, s.cluster_cidrs)) or None,
             "InterfaceNamePrefix": s.pod_interface_prefix,
         },
-        "NodePortAddresses": [node_ports] if node_ports == "primary" else list(map(str, node_ports)),
+        "NodePortAddresses": node_ports,
         "SyncPeriod": format_duration(s.sync_period),
         "MinSyncPeriod": format_duration(s.min_sync_period),
         "Kpx": {
             "ServiceProxyName": s.service_proxy_name,
             "Scheduler": s.scheduler,
+            "EjectFailingEndpoints": s.eject_failing_endpoints,
             "TrafficMetrics": s.traffic_metrics,
             "RemoveKubeProxyRules": s.remove_kube_proxy_rules,
         },

@@ -5,9 +5,11 @@ import logging
 import resource
 import socket
 import time
+from collections import deque
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 from kpx.config.settings import Settings
 from kpx.errors import KpxError
@@ -15,55 +17,45 @@ from kpx.frontend import HealthCheck
 from kpx.net import ANY, Family, family_of, format_address
 from kpx.serve import routes
 from kpx.serve.health import Health
-from kpx.serve.http import Handler, Request, Response
-from kpx.serve.loop import Loop
+from kpx.serve.messages import Handler, Request, Response
 from kpx.serve.metrics import Metrics
+from kpx.serve.sockets import BindAddress, listen
+
+if TYPE_CHECKING:
+    from kpx.serve.clients import Clients
 
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 2
-_SPARE_DESCRIPTORS = 128  # for the watches, netlink and the probes themselves
-_IP_FREEBIND = 15  # linux/in.h; it covers IPv6 sockets too
-
-
-class _Place(NamedTuple):
-    host: str
-    port: int
-    role: str  # "healthz", "metrics" or "healthCheckNodePort"
-
-    @property
-    def per_service(self) -> bool:
-        return self.role == "healthCheckNodePort"
 
 
 class Server:
     """Call `listen`, then `run`, which blocks. The other public methods are for any thread."""
 
+    _clients: "Clients"
+
     def __init__(self, settings: Settings, health: Health, metrics: Metrics) -> None:
         self._settings, self._health, self._metrics = settings, health, metrics
-        self._loop = Loop()
-        self._running = True
+        self._calls: deque[Callable[[], Awaitable[None]] | None] = deque()  # None stops the server
+        self._wake: Callable[[], object] = lambda: None
         self._addresses: tuple[bytes, ...] = tuple(ANY.values())
         self._port_of: dict[str, int] = {}
         self._claims: dict[int, dict[str, HealthCheck]] = {}  # the first claim to a port holds it
-        self._places: dict[int, dict[_Place, Family]] = {}
-        self._listeners: dict[_Place, socket.socket] = {}
-        self._unbound: dict[_Place, Handler] = {}
-        self._retry_at = 0.0
+        self._wanted: dict[int, dict[BindAddress, Family]] = {}
+        self._listeners: dict[BindAddress, socket.socket] = {}
+        self._unbound: dict[BindAddress, Handler] = {}
 
     def set_health_checks(self, changes: dict[str, HealthCheck | None]) -> None:
         """By Service id; None removes one. Services that are not named stay as they are."""
         if changes:
-            self._loop.call(partial(self._change_checks, dict(changes)))
+            self._call(partial(self._change_checks, dict(changes)))
 
     def set_addresses(self, addresses: tuple[bytes, ...] | None) -> None:
         """Where healthCheckNodePorts listen. None is every address."""
-        self._loop.call(
-            partial(self._change_addresses, tuple(ANY.values()) if addresses is None else addresses)
-        )
+        self._call(partial(self._change_addresses, tuple(ANY.values()) if addresses is None else addresses))
 
     def stop(self) -> None:
-        self._loop.call(partial(setattr, self, "_running", False))
+        self._call(None)
 
     def listen(self) -> None:
         """Bind the node's two addresses. From here on a probe waits for `run`, and is not refused."""
@@ -71,34 +63,55 @@ class Server:
         with suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         settings = self._settings
-        try:
-            if settings.healthz_address:
-                probes = partial(routes.node_health, self._health, self._metrics)
-                self._open(_Place(*settings.healthz_address, "healthz"), probes)
-            if settings.metrics_address:
-                monitoring = partial(routes.monitoring, settings, self._metrics)
-                self._open(_Place(*settings.metrics_address, "metrics"), monitoring)
-        except KpxError:
-            self._close_all()
-            raise
+        for role, given, handler in (
+            ("healthz", settings.healthz_address, partial(routes.node_health, self._health, self._metrics)),
+            ("metrics", settings.metrics_address, partial(routes.monitoring, settings, self._metrics)),
+        ):
+            try:
+                if given and (listener := self._bind(BindAddress(*given, role), handler)):
+                    self._call(partial(self._accept, listener, handler))
+            except KpxError:
+                self._close_all()
+                raise
 
     def run(self) -> None:
-        try:
-            while self._running:
-                self._loop.turn(RETRY_SECONDS / 2 if self._unbound else None)
-                if self._unbound and time.monotonic() >= self._retry_at:
-                    self._retry_at = time.monotonic() + RETRY_SECONDS
-                    for place, handler in list(self._unbound.items()):
-                        self._open(place, handler)
-        finally:
-            self._close_all()
+        import asyncio  # on this thread, while the others wait for the API server
 
-    def _close_all(self) -> None:
-        for place in list(self._listeners):
-            self._close(place)
-        self._loop.close()
+        from kpx.serve.clients import Clients
 
-    def _change_checks(self, changes: dict[str, HealthCheck | None]) -> None:
+        async def serve() -> None:
+            called, retry_at = asyncio.Event(), 0.0
+            self._wake = partial(asyncio.get_running_loop().call_soon_threadsafe, called.set)
+            self._clients = Clients()
+            try:
+                while await self._run_calls():
+                    if time.monotonic() >= retry_at:
+                        retry_at = time.monotonic() + RETRY_SECONDS
+                        for address, handler in list(self._unbound.items()):
+                            await self._open(address, handler)
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(called.wait(), RETRY_SECONDS if self._unbound else None)
+                    called.clear()
+            finally:
+                await self._clients.close()
+                self._close_all()
+
+        asyncio.run(serve())
+
+    def _call(self, function: Callable[[], Awaitable[None]] | None) -> None:
+        self._calls.append(function)
+        with suppress(RuntimeError):  # the event loop has closed
+            self._wake()
+
+    async def _run_calls(self) -> bool:
+        """Whether to go on."""
+        while self._calls:
+            if (function := self._calls.popleft()) is None:
+                return False
+            await function()
+        return True
+
+    async def _change_checks(self, changes: dict[str, HealthCheck | None]) -> None:
         touched = set()
         for service, check in changes.items():
             old = self._port_of.pop(service, None)
@@ -110,29 +123,29 @@ class Server:
                 self._claims.setdefault(check.port, {})[service] = check
                 touched.add(check.port)
         for port in touched:
-            self._settle(port)
+            await self._settle(port)
 
-    def _change_addresses(self, addresses: tuple[bytes, ...]) -> None:
+    async def _change_addresses(self, addresses: tuple[bytes, ...]) -> None:
         if addresses != self._addresses:
             self._addresses = addresses
             for port in list(self._claims):
-                self._settle(port)
+                await self._settle(port)
 
-    def _settle(self, port: int) -> None:
+    async def _settle(self, port: int) -> None:
         """A socket that is still wanted stays open, so a port that changes hands refuses no probe."""
         holder = next(iter(self._claims[port].values()), None)
         wanted = {
-            _Place(format_address(address), port, "healthCheckNodePort"): family_of(address)
+            BindAddress(format_address(address), port, "healthCheckNodePort"): family_of(address)
             for address in self._addresses
             if holder and family_of(address) in holder.local_endpoints
         }
-        current = self._places.pop(port, {})
-        for place in current.keys() - wanted.keys():
-            self._close(place)
-        for place in wanted.keys() - current.keys():
-            self._open(place, partial(self._service_health, port, wanted[place]))
+        current = self._wanted.pop(port, {})
+        for address in current.keys() - wanted.keys():
+            await self._close(address)
+        for address in wanted.keys() - current.keys():
+            await self._open(address, partial(self._service_health, port, wanted[address]))
         if holder:
-            self._places[port] = wanted
+            self._wanted[port] = wanted
         else:
             del self._claims[port]
 
@@ -142,59 +155,41 @@ class Server:
             return routes.service_health(service, local, self._health.serves(service))
         return Response.plain(503)  # the Service went while this client was connected
 
-    def _open(self, place: _Place, handler: Handler) -> None:
+    async def _open(self, address: BindAddress, handler: Handler) -> None:
+        if listener := self._bind(address, handler):
+            await self._accept(listener, handler)
+
+    async def _accept(self, listener: socket.socket, handler: Handler) -> None:
+        await self._clients.accept_from(listener, handler)
+
+    def _bind(self, address: BindAddress, handler: Handler) -> socket.socket | None:
         try:
-            listener = _listen(place)
+            listener = self._listeners[address] = listen(address)
         except OSError as error:
-            self._failed(place, handler, error)
-            return
-        self._listeners[place] = listener
-        self._loop.add(listener, handler)
-        if self._unbound.pop(place, None):
-            log.info("now listening on %s for %s", routes.host_and_port(place[:2]), place.role)
+            self._failed(address, handler, error)
+            return None
+        if self._unbound.pop(address, None):
+            log.info("now listening on %s for %s", routes.host_and_port(address[:2]), address.role)
+        return listener
 
-    def _failed(self, place: _Place, handler: Handler, error: OSError) -> None:
-        if place.per_service and error.errno == errno.EAFNOSUPPORT:
-            return  # a kernel without IPv6
-        user = f"{place.role} of {next(iter(self._claims[place.port]))}" if place.per_service else place.role
-        problem = f"cannot listen on {routes.host_and_port(place[:2])} for {user}: {error.strerror}"
-        if self._settings.bind_hard_fail and not place.per_service:
-            raise KpxError(f"{problem}; stop what holds it, or change --{place.role}-bind-address")
-        if place not in self._unbound:
+    def _failed(self, address: BindAddress, handler: Handler, error: OSError) -> None:
+        user = address.role
+        if address.per_service:
+            if error.errno == errno.EAFNOSUPPORT:
+                return  # a kernel without IPv6
+            user += f" of {next(iter(self._claims[address.port]))}"
+        problem = f"cannot listen on {routes.host_and_port(address[:2])} for {user}: {error.strerror}"
+        if self._settings.bind_hard_fail and not address.per_service:
+            raise KpxError(f"{problem}; stop what holds it, or change --{address.role}-bind-address")
+        if address not in self._unbound:
             log.warning("%s; trying again every %d s", problem, RETRY_SECONDS)
-        self._unbound[place] = handler
+        self._unbound[address] = handler
 
-    def _close(self, place: _Place) -> None:
-        self._unbound.pop(place, None)
-        if listener := self._listeners.pop(place, None):
-            self._loop.remove(listener)
+    async def _close(self, address: BindAddress) -> None:
+        self._unbound.pop(address, None)
+        if listener := self._listeners.pop(address, None):
+            await self._clients.stop_accepting(listener)
 
-
-def _listen(place: _Place) -> socket.socket:
-    if place.per_service or place.host not in ("0.0.0.0", "::"):
-        return _bind(place.host, place)
-    try:
-        return _bind("::", place)  # to kube-proxy either wildcard means both families
-    except OSError as error:
-        if error.errno != errno.EAFNOSUPPORT:
-            raise
-        return _bind("0.0.0.0", place)
-
-
-def _bind(host: str, place: _Place) -> socket.socket:
-    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-    try:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        if ":" in host:
-            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, place.per_service)
-        if place.per_service:
-            if listener.fileno() + _SPARE_DESCRIPTORS > resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
-                raise OSError(errno.EMFILE, "too many open files; raise the limit (ulimit -n)")
-            listener.setsockopt(socket.IPPROTO_IP, _IP_FREEBIND, 1)  # the address may not be up yet
-        listener.bind((host, place.port))
-        listener.listen(socket.SOMAXCONN)
-        listener.setblocking(False)
-    except OSError:
-        listener.close()
-        raise
-    return listener
+    def _close_all(self) -> None:
+        for listener in self._listeners.values():
+            listener.close()

@@ -35,6 +35,7 @@ TABLES = tuple(_FIXED)
 _PER_SERVICE = re.compile(r"KUBE-(SVC|SVL|EXT|FW|SEP|XLB)-[A-Z2-7]{16}")
 # They only accept, and hold the firewall open for forwarded traffic and for health checks.
 _OPENINGS = {"KUBE-FORWARD": "FORWARD", "KUBE-NODEPORTS": "INPUT", "KUBE-NODE-PORT": "INPUT"}
+_OUR_OPENINGS = {"FORWARD": "KPX-FORWARD", "INPUT": "KPX-INPUT"}  # which do the same
 _MARK, _MASQUERADE = "KUBE-MARK-MASQ", "KUBE-POSTROUTING"
 
 
@@ -89,7 +90,7 @@ def plan_removal(table: Contents) -> Removal:
             elif _guards(chain, hook, table.policies.get(hook), rules, theirs):
                 kept[chain] = f"{hook} may drop what it accepts"
 
-    going = theirs - kept.keys()
+    going = theirs - kept.keys() - {_MARK}  # an add-on may jump to it later, and kpx honours its mark
     jumps = [rule for rule in entering if rule.target in going and rule.chain in BUILT_IN]
     delete = going - borrowed.keys()
     # A chain that someone else jumps to has to exist, but its stale Services must not stay in it.
@@ -103,7 +104,7 @@ def _guards(
 ) -> bool:
     """Whether a packet that `chain` accepts could be dropped without it."""
     targets = [rule.target for rule in rules[hook]]
-    if chain not in targets:
+    if chain not in targets or _OUR_OPENINGS[hook] in targets:
         return False
     later = targets[targets.index(chain) :]
     seen = {*theirs, "KUBE-FIREWALL"}  # which drops only what is aimed at loopback addresses

@@ -92,11 +92,15 @@ def test_on_a_cluster_with_no_proxy_it_serves_every_check_and_is_cleaned_up(kpx)
 
     kpx.site.apply(*render(directory="cleanup"))
     cleaner = Pod(kpx.cluster, kpx.node, kpx.image, "kpx-cleanup")
-    assert kpx.run(pod=cleaner)[0] == 1
-    assert "kpx" in kpx.node.run("nft", "list", "tables").stdout
+    cleanup = cleaner.start()
+    until(lambda: "kpx is still running" in cleanup.logs(), "the cleanup to wait for kpx", 60)
     kpx.processes[-1].stop()
-    assert kpx.run(pod=cleaner)[0] == 0
+    kpx.processes.append(cleanup)
+    until(lambda: "no kube-proxy is running" in cleanup.logs(), "the cleanup to wait for kube-proxy", 60)
+    assert "kpx" in kpx.node.run("nft", "list", "tables").stdout
+    assert kpx.run("kpx", "cleanup", pod=cleaner)[0] == 0
     assert kpx.node.run("nft", "list", "tables").stdout == ""
+    assert cleanup.wait(60) == 0
 
 
 def test_its_account_may_write_events_and_may_not_read_secrets(kpx):

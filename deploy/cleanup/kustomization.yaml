@@ -1,9 +1,8 @@
-# Removes kpx's rules from the nodes, after kpx has left them. kube-proxy will not.
+# Removes kpx's rules from each node, once kpx has left it and kube-proxy serves it again.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-namespace: kube-system
 resources:
-  - daemonset.yaml
+  - base
 images:
   - name: kpx
     newName: localhost/kpx

@@ -1,37 +1,36 @@
-"""Finds a kube-proxy in IPVS mode, which deletes every virtual server that it does not know."""
+"""Finds kube-proxy's process, and a kube-proxy in IPVS mode, which deletes virtual servers not its own."""
 
 import glob
-import http.client
 import os
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
+from typing import NamedTuple
 
 from kpx.config.settings import Settings
+from kpx.dataplane.takeover import ports
 
 
-def kube_proxy_commands() -> Iterator[list[str]]:
-    """The command line of each kube-proxy in this network namespace. A container sees only its own."""
+class Process(NamedTuple):
+    directory: str  # under /proc
+    arguments: list[str]
+
+
+def kube_proxy_processes() -> Iterator[Process]:
+    """Each kube-proxy in this network namespace. A container sees them only with the host's PIDs."""
     here = os.readlink("/proc/self/ns/net")
-    for process in glob.glob("/proc/[0-9]*"):
-        with suppress(OSError), open(f"{process}/cmdline", errors="replace") as file:
-            words = file.read().split("\0")
-            if os.path.basename(words[0]) == "kube-proxy" and os.readlink(f"{process}/ns/net") == here:
-                yield words
-
-
-def announced_mode(port: int = 10249) -> str | None:
-    """What answers on kube-proxy's metrics port. kpx answers there too, so ask before serving."""
-    try:
-        with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=2)) as connection:
-            connection.request("GET", "/proxyMode")
-            answer = connection.getresponse()
-            return answer.read(32).decode(errors="replace").strip() if answer.status == 200 else None
-    except (OSError, http.client.HTTPException):
-        return None
+    for directory in glob.glob("/proc/[0-9]*"):
+        with suppress(OSError), open(f"{directory}/cmdline", errors="replace") as file:
+            program, *arguments = file.read().split("\0")
+            if os.path.basename(program) == "kube-proxy" and os.readlink(f"{directory}/ns/net") == here:
+                yield Process(directory, arguments)
 
 
 def kube_proxy_uses_ipvs(settings: Settings) -> bool:
-    if any("--proxy-mode=ipvs" in "=".join(words) for words in kube_proxy_commands()):
+    """kpx answers on the metrics port too, so ask before serving."""
+    if any("--proxy-mode=ipvs" in "=".join(process.arguments) for process in kube_proxy_processes()):
         return True
-    ports = {10249, settings.metrics_address[1] if settings.metrics_address else 10249}
-    return any(announced_mode(port) == "ipvs" for port in ports)
+    for address in ports.metrics_addresses(settings):
+        with suppress(TimeoutError):
+            if ports.get(address, "/proxyMode").strip() == "ipvs":
+                return True
+    return False

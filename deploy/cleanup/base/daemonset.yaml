@@ -6,6 +6,8 @@ metadata:
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: kpx-cleanup}
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: 100%}
   template:
     metadata:
       labels: {app.kubernetes.io/name: kpx-cleanup}
@@ -13,22 +15,27 @@ spec:
       automountServiceAccountToken: false
       priorityClassName: system-node-critical
       hostNetwork: true
-      hostPID: true # to leave a running kube-proxy's virtual servers alone
+      hostPID: true # to find kube-proxy and its metrics address
       dnsPolicy: Default
       enableServiceLinks: false
       nodeSelector:
         kubernetes.io/os: linux
       tolerations:
         - operator: Exists
-      # It fails, and is tried again, while kpx still runs on the node. A ready pod means a clean node.
+      terminationGracePeriodSeconds: 2
+      # It waits, and logs why, until kpx has stopped and kube-proxy serves the node. A ready pod means a clean
+      # node. Only kube-proxy is recognised: take --wait out once you have seen another proxy at work.
       initContainers:
         - name: cleanup
           image: kpx
-          command: [kpx, cleanup]
+          command: [kpx, cleanup, --wait]
           securityContext:
             privileged: true
             readOnlyRootFilesystem: true
           terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: kubeadm, mountPath: /var/lib/kube-proxy, readOnly: true}
+            - {name: xtables-lock, mountPath: /run/xtables.lock}
       containers:
         - name: done
           image: kpx
@@ -39,3 +46,8 @@ spec:
             runAsUser: 65534
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
+      volumes:
+        - name: kubeadm
+          configMap: {name: kube-proxy, optional: true}
+        - name: xtables-lock
+          hostPath: {path: /run/xtables.lock, type: FileOrCreate}

@@ -15,6 +15,7 @@ OVERLAYS = sorted(path.name for path in (ROOT / "deploy/overlays").iterdir())
 VARIANTS = {
     "base": {},
     "cleanup": {"directory": "cleanup"},
+    "preflight": {"directory": "../preflight"},
     "all": {"overlays": [name for name in OVERLAYS if name != "beside"]},
     **{name: {"overlays": [name]} for name in OVERLAYS},
 }
@@ -47,6 +48,31 @@ def test_the_pod_gets_the_settings_of_every_overlay():
         "true",
     )
     assert "limits" not in container["resources"]
+
+
+@pytest.mark.parametrize("overlays", [[], ["beside"], VARIANTS["all"]["overlays"]], ids=" ".join)
+def test_preflight_runs_on_every_node_with_kpxs_settings_and_shares_no_object_with_it(overlays):
+    def names(objects):
+        return {(each["kind"], each["metadata"]["name"]) for each in objects}
+
+    real, check = (
+        render(overlays, {}, "example.com/kpx:7", directory) for directory in (".", "../preflight")
+    )
+    assert names(real).isdisjoint(names(check))
+    kinds = ["ClusterRole", "ClusterRoleBinding", "ConfigMap", "DaemonSet", "ServiceAccount"]
+    assert sorted(each["kind"] for each in check) == kinds
+    assert of_kind(check, "ConfigMap")["data"] == of_kind(real, "ConfigMap")["data"]
+    assert of_kind(check, "ClusterRole")["rules"] == of_kind(real, "ClusterRole")["rules"]
+    daemon_set = of_kind(check, "DaemonSet")["spec"]
+    pod = daemon_set["template"]["spec"]
+    assert of_kind(check, "ClusterRoleBinding")["subjects"][0]["name"] == pod["serviceAccountName"]
+    assert daemon_set["selector"]["matchLabels"] == {"app.kubernetes.io/name": "kpx-preflight"}
+    assert pod["nodeSelector"] == {"kubernetes.io/os": "linux"}
+    containers = [(each["image"], *each["command"]) for each in pod["initContainers"] + pod["containers"]]
+    assert containers == [
+        ("example.com/kpx:7", "kpx", "doctor", "--preflight"),
+        ("example.com/kpx:7", "sleep", "infinity"),
+    ]
 
 
 def test_the_alerts_use_only_metrics_that_kpx_exports(net, proxy):

@@ -3,16 +3,20 @@
 import json
 import re
 import signal
+import tempfile
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import pytest
 
-from e2e.lab.addresses import NODE, both, join, twin
+from e2e.lab.addresses import NODE, POD_GATEWAY, both, join, twin
 from e2e.lab.cluster import Cluster
 from e2e.lab.network import Network
 from e2e.lab.objects import endpoint_slice, service
 from e2e.lab.probe import TIMEOUT, hold, probe
+from e2e.lab.process import Process
 from e2e.lab.proxy import Proxy
+from e2e.lab.seal import SCRATCH
 from e2e.lab.traffic import Traffic
 from e2e.lab.wait import until
 from kpx.kube.objects import PROXY_NAME_LABEL, SERVICE_NAME_LABEL
@@ -26,8 +30,10 @@ KUBE_PROXIES = {
     "ipvs": ("kube-proxy-ipvs",),
 }
 VARIANTS = [f"{family}tables-{variant}" for family in ("ip", "ip6") for variant in ("nft", "legacy")]
+STAYING = {"KUBE-FIREWALL", "KUBE-MARK-MASQ"}
 WEB, LATE, GONE, BALANCER = "10.96.1.1", "10.96.1.2", "10.96.1.3", "203.0.113.10"
 PODS = ["10.244.1.2", "10.244.2.2"]
+GRAVITY = ["skipped", "ok", "warning", "error"]
 BYSTANDERS = """\
 *filter
 :KUBE-KUBELET-CANARY - [0:0]
@@ -51,7 +57,7 @@ class Lab:
 
     def __init__(self, net, cluster):
         self.net, self.node, self.cluster = net, net.node, cluster
-        self.proxies = []
+        self.proxies, self.processes = [], []
 
     def start(self, kind, *flags):
         self.proxies.append(Proxy(self.node, self.cluster.kubeconfig, kind, flags).start(wait=False))
@@ -71,6 +77,17 @@ class Lab:
 
     def kpx(self, *flags, kind="nftables"):
         return logged(self.start(kind, *flags), "programmed")
+
+    def spawn(self, *argv):
+        self.processes.append(Process(self.node, argv, Path(tempfile.mkdtemp(dir=SCRATCH), "log")))
+        return self.processes[-1]
+
+    def preflight(self, *flags):
+        """The exit code, and each check's worst result."""
+        arguments = Proxy(self.node, self.cluster.kubeconfig, flags=flags).arguments()
+        done = self.node.run("kpx", "doctor", "--preflight", "-o", "json", *arguments, check=False)
+        results = sorted(json.loads(done.stdout)["results"], key=lambda r: GRAVITY.index(r["status"]))
+        return done.returncode, {result["check"]: result for result in results}
 
     def run(self, *argv, stdin=""):
         return self.node.run(*argv, stdin=stdin).stdout
@@ -99,7 +116,10 @@ class Lab:
         for proxy in self.proxies:
             print(proxy.report())
             proxy.stop(signal.SIGKILL)
-        self.proxies.clear()
+        for process in self.processes:
+            print(process.logs())
+            process.stop(signal.SIGKILL)
+        self.proxies, self.processes = [], []
         self.run("nft", "flush", "ruleset")
         for variant in ("iptables-legacy", "ip6tables-legacy"):
             tables = [line for line in self.run(f"{variant}-save").splitlines() if line.startswith("*")]
@@ -110,6 +130,10 @@ class Lab:
 def logged(proxy, words):
     until(lambda: proxy.process.require_running() or words in proxy.logs(), repr(words), 60)
     return proxy
+
+
+def waiting(cleanup, reason):
+    until(lambda: cleanup.require_running() or f"Waiting: {reason}" in cleanup.logs(), repr(reason), 60)
 
 
 @pytest.fixture(scope="module")
@@ -167,7 +191,7 @@ def test_switching_from_a_running_kube_proxy_and_back_fails_no_connection(lab, m
     variants = [variant for variant in VARIANTS if variant.endswith(mode.partition("-")[2] or "none")]
     for variant in variants:
         lab.run(f"{variant}-restore", "--noflush", stdin=BYSTANDERS)
-    before = {variant: lab.chains(variant) | {"KUBE-FIREWALL"} for variant in variants}
+    before = {variant: lab.chains(variant) | STAYING for variant in variants}
     old = lab.kube_proxy(mode)
     with traffic(lab.net) as unbroken:
         kpx = logged(lab.kpx(REMOVE), "its rules will be removed when it has stopped")
@@ -180,16 +204,20 @@ def test_switching_from_a_running_kube_proxy_and_back_fails_no_connection(lab, m
         lab.expect(GONE, "dropped")
         until(lambda: "kube-proxy" not in lab.run("nft", "list", "tables"), "the tables to go")
         for variant in variants:
-            until(lambda v=variant: lab.chains(v) | {"KUBE-FIREWALL"} == before[v], f"{variant} to be clean")
+            until(lambda v=variant: lab.chains(v) | STAYING == before[v], f"{variant} to be clean")
             assert "-j KUBE-POD-FW-" in lab.run(f"{variant}-save")
         if variants:
             assert "-A INPUT -j KUBE-FIREWALL" in lab.run(f"{variants[0]}-save")
         unbroken()
 
         with hold(lab.net.client, f"{NODE}:30080") as (flow, first):
-            lab.kube_proxy(mode)
+            cleanup = lab.spawn("kpx", "cleanup", "--wait")
+            waiting(cleanup, "kpx is still running")
             kpx.stop()
-            kpx.cleanup()
+            waiting(cleanup, "no kube-proxy is running")
+            unbroken()
+            lab.kube_proxy(mode)
+            assert cleanup.wait(60) == 0
             assert "kpx" not in lab.run("nft", "list", "tables")
             assert flow.ask(10 * TIMEOUT) == first
 
@@ -201,6 +229,76 @@ def test_without_the_option_stale_rules_earn_one_warning_and_stay(lab):
     lab.expect(LATE, "answered")
     lab.expect(GONE, "answered")
     assert kpx.logs().count("kube-proxy left stale rules (table ip kube-proxy, table ip6 kube-proxy)") == 1
+
+
+def test_a_waiting_cleanup_trusts_neither_stale_rules_nor_a_kube_proxy_that_has_not_synced(lab):
+    assert lab.run("kpx", "cleanup", "--wait") == "Nothing to remove\n"
+    lab.kube_proxy("nftables").stop()
+    lab.kpx().stop()
+    cleanup = lab.spawn("kpx", "cleanup", "--wait")
+    waiting(cleanup, "no kube-proxy is running")
+
+    cut_off = lab.start("kube-proxy", "--master=https://192.168.50.5:1")
+    waiting(cleanup, "kube-proxy is running, but reports no sync")
+    cut_off.stop()
+
+    cleanup.signal(signal.SIGSTOP)
+    moved = lab.kube_proxy("nftables", "--metrics-bind-address", f"{NODE}:10270")
+    lab.run("nft", "delete", "table", "ip6", "kube-proxy")
+    cleanup.signal(signal.SIGCONT)
+    waiting(cleanup, "kube-proxy's rules have been removed")
+    assert "table ip kpx" in lab.run("nft", "list", "tables")
+
+    moved.stop()
+    moved.start(wait=False)
+    assert cleanup.wait(60) == 0
+    assert "kpx" not in lab.run("nft", "list", "tables")
+    lab.expect(WEB, "answered")
+
+
+def test_preflight_names_what_a_switch_would_change_and_changes_nothing(lab):
+    lab.kube_proxy("iptables-nft", "--masquerade-all", "--conntrack-udp-timeout=45s")
+    before = lab.run("nft", "--stateless", "list", "ruleset")
+    code, results = lab.preflight(REMOVE, "--cluster-cidr=")
+    assert lab.run("nft", "--stateless", "list", "ruleset") == before
+    broken = {name for name, result in results.items() if result["status"] == "error"}
+    assert (code, broken) == (
+        1,
+        {"nodeport-addresses", "localhost-nodeports", "masquerade-all", "detect-local-mode"},
+    )
+    assert POD_GATEWAY in results["nodeport-addresses"]["detail"]
+    assert results["conntrack-udp-timeout"]["status"] == "warning"
+    assert results["kube-proxy"]["detail"] == "iptables mode, according to /configz on port 10249"
+
+    kpx = lab.kpx(*OTHER_PORTS)
+    assert re.search(f"(?s)NodePorts stop answering on .*{POD_GATEWAY}.*programmed", kpx.logs())
+    kpx.stop()
+
+    remedies = [result["remedy"] or "" for result in results.values()]
+    advised = [flag for text in remedies for flag in text.partition(", or give ")[2].split()]
+    code, results = lab.preflight(REMOVE, *advised)
+    assert (code, results["settings"]["status"]) == (0, "ok")
+
+
+def test_preflight_reads_the_config_file_of_a_kube_proxy_that_serves_no_metrics(lab, tmp_path):
+    assert lab.preflight()[1]["kube-proxy"]["status"] == "skipped"
+    config = {
+        "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
+        "kind": "KubeProxyConfiguration",
+        "mode": "nftables",
+        "clientConnection": {"kubeconfig": str(lab.cluster.kubeconfig)},
+        "conntrack": {"maxPerCore": 0},
+        "metricsBindAddress": "192.0.2.1:10249",  # which it cannot bind
+        "nftables": {"masqueradeBit": 13},
+    }
+    (path := tmp_path / "config.conf").write_text(json.dumps(config))
+    lab.kube_proxy("nftables", f"--config={path}")
+    code, results = lab.preflight()
+    assert (code, results["kube-proxy"]["detail"]) == (1, "nftables mode, according to its command line")
+    assert "from 13 to 14" in results["iptables-masquerade-bit"]["detail"]
+    assert results["switch"]["remedy"].startswith(f"Give {REMOVE}")
+    assert lab.preflight(f"--config={path}", REMOVE)[0] == 0
+    assert "port 10256" in str(lab.preflight("--service-proxy-name=kpx", "--metrics-bind-address=:1")[1])
 
 
 def test_nothing_is_removed_before_the_first_sync(lab):
@@ -323,7 +421,7 @@ def test_switching_from_ipvs_mode_and_back_fails_no_connection(lab, kind):
         kpx = logged(lab.kpx(REMOVE, kind=kind), "of kube-proxy's ipsets")
         lab.expect(LATE, "answered")
         until(lambda: probe(lab.net.pod3, f"{GONE}:80").kind != "answered", "the deleted Service to go")
-        assert lab.chains("iptables-legacy") | lab.chains("ip6tables-legacy") <= {"KUBE-FIREWALL"}
+        assert lab.chains("iptables-legacy") | lab.chains("ip6tables-legacy") <= STAYING
         assert lab.run("ipset", "list", "-name") == ""
         unbroken()
 

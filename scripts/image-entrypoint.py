@@ -26,7 +26,7 @@ def flags_for(command: str, arguments: list[str]) -> list[str]:
     if _WAYS_TO_THE_API.isdisjoint({*flags, *given}):
         if os.path.exists(KUBEADM_KUBECONFIG):
             flags["kubeconfig"] = KUBEADM_KUBECONFIG
-        elif command == "run" and "KPX_MASTER" in os.environ and given.isdisjoint({"h", "help"}):
+        elif command in ("run", "doctor") and "KPX_MASTER" in os.environ and given.isdisjoint({"h", "help"}):
             # The ClusterIP may work today, through another proxy's rules, but not after a reboot.
             print(
                 "kpx: the API server's address is not set, and the cluster has no kube-proxy ConfigMap "
@@ -38,7 +38,7 @@ def flags_for(command: str, arguments: list[str]) -> list[str]:
 
 
 def main(arguments: list[str]) -> None:
-    if arguments and arguments[0] in _WRITERS:
+    if arguments and (arguments[0] in _WRITERS or (arguments[0] == "doctor" and "--preflight" in arguments)):
         arguments[1:1] = flags_for(arguments[0], arguments[1:])
     # A new process image, so that `ps` and `kpx diff` see the flags.
     program = os.path.join(os.path.dirname(sys.executable), "kpx")

@@ -1,5 +1,6 @@
 """deploy/, edited as a user would edit it and rendered by kubectl."""
 
+import re
 import shutil
 import subprocess
 import tempfile
@@ -12,27 +13,42 @@ from e2e.lab.api import Object
 from e2e.lab.seal import ROOT
 
 
+def copy_manifests(into: Path) -> Path:
+    for name in ("deploy", "preflight"):
+        shutil.copytree(ROOT / name, into / name)
+    return into
+
+
+def edit(
+    deploy: Path, overlays: Sequence[str] = (), settings: Mapping[str, str] | None = None, image: str = ""
+) -> None:
+    """As text, so that the overlays that stay commented out are still there to be enabled."""
+    file = deploy / "kustomization.yaml"
+    text = file.read_text()
+    for overlay in overlays:
+        if f"# - overlays/{overlay} " not in text:
+            raise ValueError(f"{file} does not offer the overlay {overlay}")
+        text = text.replace(f"# - overlays/{overlay} ", f"- overlays/{overlay} ")
+    for name, value in (settings or {}).items():
+        text = re.sub(rf" *- {name}=.*\n", "", text)
+        text = text.replace("    literals:\n", f"    literals:\n      - {name}={value}\n")
+    file.write_text(text)
+    if image:
+        name, _, tag = image.rpartition(":")
+        for each in (file, deploy / "cleanup/kustomization.yaml"):
+            names = f'newName: {name}\n    newTag: "{tag}"'
+            each.write_text(re.sub(r"newName: .*\n *newTag: .*", names, each.read_text()))
+
+
 def render(
     overlays: Sequence[str] = (),
     settings: Mapping[str, str] | None = None,
     image: str = "",
     directory: str = ".",
 ) -> list[Object]:
+    """`directory` is relative to deploy/."""
     with tempfile.TemporaryDirectory() as scratch:
-        file = Path(shutil.copytree(ROOT / "deploy", f"{scratch}/deploy"), directory, "kustomization.yaml")
-        text = file.read_text()
-        for overlay in overlays:
-            if f"# - overlays/{overlay} " not in text:
-                raise ValueError(f"{directory}/kustomization.yaml does not offer the overlay {overlay}")
-            text = text.replace(f"# - overlays/{overlay} ", f"- overlays/{overlay} ")
-        kustomization = yaml.safe_load(text)
-        if settings:
-            (generator,) = kustomization["configMapGenerator"]
-            literals = dict(literal.split("=", 1) for literal in generator["literals"]) | dict(settings)
-            generator["literals"] = [f"{name}={value}" for name, value in literals.items()]
-        if image:
-            name, _, tag = image.rpartition(":")
-            kustomization["images"][0] |= {"newName": name, "newTag": tag}
-        file.write_text(yaml.safe_dump(kustomization))
-        output = subprocess.check_output(["kubectl", "kustomize", file.parent], text=True)
+        deploy = copy_manifests(Path(scratch)) / "deploy"
+        edit(deploy, overlays, settings, image)
+        output = subprocess.check_output(["kubectl", "kustomize", deploy / directory], text=True)
     return list(yaml.safe_load_all(output))

@@ -13,9 +13,10 @@ from kpx.diagnose.report import Diagnosis
 
 
 @click.command("doctor", epilog=MORE_FLAGS)
+@click.option("--preflight", is_flag=True, help="Also say what would change if kpx replaced kube-proxy here.")
 @output_option
 @with_settings(brief=True)
-def command(settings: Settings, output: str) -> None:
+def command(settings: Settings, output: str, preflight: bool) -> None:
     """Check that this node can run kpx, and give the remedy where it cannot.
 
     Changes nothing. Exits 1 if a check ends in an error.
@@ -24,11 +25,16 @@ def command(settings: Settings, output: str) -> None:
     Examples:
       kubectl exec -n kube-system kpx-x7k2p -- kpx doctor
       sudo kpx doctor --kubeconfig /etc/kubernetes/proxy.conf --proxy-mode ipvs
+      sudo kpx doctor --preflight --kubeconfig /etc/kubernetes/proxy.conf --cluster-cidr 10.244.0.0/16
     """
-    from kpx.diagnose.doctor.run import diagnose
+    from kpx.diagnose.desired import Inputs
+    from kpx.diagnose.doctor.run import diagnose, diagnose_switch
 
     with read_only_command():
-        report = diagnose(find_inputs(settings, here=True))
+        if preflight:  # the settings in question are those given, not a running daemon's
+            report = diagnose_switch(Inputs(settings, on_node=True))
+        else:
+            report = diagnose(find_inputs(settings, here=True))
     out.show(report, output, _print)
     sys.exit(1 if any(result.status == "error" for result in report.results) else 0)
 

@@ -16,6 +16,7 @@ from kpx.daemon.schedule import Schedule
 from kpx.dataplane.interface import Dataplane
 from kpx.errors import KpxError
 from kpx.kube.objects import Changed, Listed, ObjectKind
+from kpx.plan.findings import Finding
 from kpx.plan.node import Host, health_check_addresses
 from kpx.serve import Health, Metrics, Server
 from kpx.sync.model import Model
@@ -26,7 +27,7 @@ log = logging.getLogger(__name__)
 
 _TURN = 0.05  # seconds that one sync should take before new input is read
 
-Input = Listed | Changed | Host | BaseException
+Input = Listed | Changed | Host | tuple[Finding, ...] | BaseException
 
 
 class Loop:
@@ -85,6 +86,9 @@ class Loop:
         self._schedule.changed()
         if isinstance(item, Host):
             self._model.host = item
+            return
+        if isinstance(item, tuple):
+            self._model.process_findings = item
             return
         self._reporter.arriving(item)
         self._model.store.absorb(item)

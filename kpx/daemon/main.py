@@ -9,6 +9,7 @@ from kpx import __version__
 from kpx.config.settings import Settings
 from kpx.daemon.loop import Loop
 from kpx.daemon.reporting import Reporter
+from kpx.daemon.switching import name_differences, take_over
 from kpx.daemon.threads import Supervisor
 from kpx.daemon.tuning import tune_node
 from kpx.dataplane import backends
@@ -71,12 +72,7 @@ def run(settings: Settings) -> None:
         threads.start("address watch", follow_addresses)
         threads.start("conntrack cleaner", flows.run)
         threads.start("Event writer", events.run)
-        loop.on_live = partial(threads.start, "takeover", partial(_take_over, settings), finite=True)
+        loop.on_live = partial(threads.start, "takeover", partial(take_over, settings), finite=True)
+        name_differences(settings, model.host)
         tune_node(settings)
         loop.run()
-
-
-def _take_over(settings: Settings) -> None:
-    from kpx.dataplane.takeover.handover import take_over
-
-    take_over(settings)

@@ -39,6 +39,7 @@ class Model:
         self.rules = NodeRules()
         self.plans: dict[str, Plan] = {}
         self.frontends: dict[Key, Frontend] = {}  # the winning claim to each key
+        self.process_findings: tuple[Finding, ...] = ()  # about the running kpx itself
         self._claims: dict[Key, tuple[Frontend, ...]] = {}
         self._findings: dict[str | Key | None, tuple[Finding, ...]] = {}  # by Service, key, or neither
         self._api_keys: frozenset[Key] = frozenset()
@@ -72,7 +73,7 @@ class Model:
             self._plan_service(name, keys, delta)
         for key in keys:
             self._settle(key, delta)
-        self._note(None, tuple(map(unusable, self.store.unusable.values())), delta)
+        self._note(None, (*map(unusable, self.store.unusable.values()), *self.process_findings), delta)
         return delta
 
     def _follow_node(self) -> set[Key]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from kpx.diagnose.desired import Inputs
-from kpx.diagnose.doctor import api, firewall, node
+from kpx.diagnose.doctor import api, firewall, node, preflight
 from kpx.diagnose.report import Diagnosis, Result
 from kpx.errors import KpxError
 
@@ -24,9 +24,22 @@ _CHECKS: tuple[tuple[str, Check, bool], ...] = (
 )
 
 
+# They judge a node that kpx has taken over.
+_AFTER_THE_SWITCH = ("rules", "daemon", "other-proxies")
+
+
 def diagnose(inputs: Inputs) -> Diagnosis:
+    return _run(inputs, _CHECKS)
+
+
+def diagnose_switch(inputs: Inputs) -> Diagnosis:
+    before = [check for check in _CHECKS if check[0] not in _AFTER_THE_SWITCH]
+    return _run(inputs, [*before, ("kube-proxy", preflight.switch, False)])
+
+
+def _run(inputs: Inputs, checks: Iterable[tuple[str, Check, bool]]) -> Diagnosis:
     results = [node.privileges()]
-    for name, check, privileged in _CHECKS:
+    for name, check, privileged in checks:
         if privileged and results[0].status != "ok":
             results.append(Result(name, "skipped", "nftables cannot be read"))
             continue

@@ -9,10 +9,18 @@ import click
 
 from kpx.cli import output as out
 from kpx.cli.options import MORE_FLAGS, with_settings
-from kpx.cli.readonly import find_inputs, namespace_option, output_option, read, read_only_command
-from kpx.cli.sources import files_option
+from kpx.cli.readonly import (
+    find_inputs,
+    namespace_options,
+    output_option,
+    read,
+    read_only_command,
+    selector_option,
+)
+from kpx.cli.sources import source_options
 from kpx.config.settings import Settings
 from kpx.diagnose.report import Check
+from kpx.kube.labels import Selector
 from kpx.plan.findings import Code
 from kpx.text import plural
 
@@ -26,8 +34,9 @@ def _codes(_context: click.Context, _option: click.Parameter, values: Sequence[s
 
 
 @click.command("check", epilog=MORE_FLAGS)
-@files_option
-@namespace_option
+@source_options
+@namespace_options
+@selector_option
 @click.option(
     "--ignore",
     multiple=True,
@@ -38,7 +47,12 @@ def _codes(_context: click.Context, _option: click.Parameter, values: Sequence[s
 @output_option
 @with_settings(brief=True)
 def command(
-    settings: Settings, files: Sequence[str], namespace: str | None, ignore: set[str], output: str
+    settings: Settings,
+    files: Sequence[str],
+    namespace: str | None,
+    selector: Selector | None,
+    ignore: set[str],
+    output: str,
 ) -> None:
     """Find misconfigured Services, and say how to fix them.
 
@@ -54,7 +68,7 @@ def command(
 
     with read_only_command():
         desired = read(find_inputs(settings, files, for_findings=True), namespace)
-    report = check(desired, namespace, ignore)
+    report = check(desired, namespace, ignore, selector)
     out.show(report, output, _print)
     sys.exit(1 if any(finding.severity == "error" for finding in report.findings) else 0)
 

@@ -9,7 +9,7 @@ import click
 from kpx.cli import output as out
 from kpx.cli.options import MORE_FLAGS, with_settings
 from kpx.cli.readonly import find_inputs, output_option, read, read_only_command
-from kpx.cli.sources import files_option
+from kpx.cli.sources import source_options
 from kpx.config.settings import Settings
 from kpx.diagnose.report import Diff
 from kpx.text import plural
@@ -18,7 +18,7 @@ _SETTLE = 0.5  # seconds for the daemon to catch up
 
 
 @click.command("diff", epilog=MORE_FLAGS)
-@files_option
+@source_options
 @output_option
 @with_settings(brief=True)
 def command(settings: Settings, files: Sequence[str], output: str) -> None:

@@ -8,12 +8,14 @@ import click
 from kpx.cli import output as out
 from kpx.cli.options import MORE_FLAGS, with_settings
 from kpx.cli.readonly import find_inputs, output_option, read_only_command
+from kpx.cli.sources import context_option, given
 from kpx.config.settings import Settings
 from kpx.diagnose.report import Diagnosis
 
 
 @click.command("doctor", epilog=MORE_FLAGS)
 @click.option("--preflight", is_flag=True, help="Also say what would change if kpx replaced kube-proxy here.")
+@context_option
 @output_option
 @with_settings(brief=True)
 def command(settings: Settings, output: str, preflight: bool) -> None:
@@ -32,7 +34,7 @@ def command(settings: Settings, output: str, preflight: bool) -> None:
 
     with read_only_command():
         if preflight:  # the settings in question are those given, not a running daemon's
-            report = diagnose_switch(Inputs(settings, on_node=True))
+            report = diagnose_switch(Inputs(settings, on_node=True, kube_context=given("context") or ""))
         else:
             report = diagnose(find_inputs(settings, here=True))
     out.show(report, output, _print)

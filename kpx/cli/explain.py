@@ -6,10 +6,11 @@ import click
 
 from kpx.cli import output as out
 from kpx.cli.options import MORE_FLAGS, with_settings
-from kpx.cli.readonly import find_inputs, output_option, read, read_only_command
-from kpx.cli.sources import files_option
+from kpx.cli.readonly import find_inputs, namespace_options, output_option, read, read_only_command
+from kpx.cli.sources import source_options
 from kpx.config.settings import Settings
-from kpx.diagnose.report import Backend, Counters, Explanation, Path, Route
+from kpx.diagnose.report import Backend, Counters, Explanation, Lead, Path, Route
+from kpx.text import some
 
 _VERDICTS = {
     "forward": "forwarded",
@@ -35,8 +36,8 @@ _COUNTERS = {
     metavar="ADDRESS",
     help="The client: an address, or pod, node or outside. Default: each.",
 )
-@files_option
-@click.option("-n", "--namespace", metavar="NAME", help="The namespace of a TARGET that is only a name.")
+@source_options
+@namespace_options
 @output_option
 @with_settings(brief=True)
 def command(
@@ -49,12 +50,14 @@ def command(
 ) -> None:
     """Show where a packet for a Service goes on this node, and why.
 
-    TARGET is NAMESPACE/NAME, ADDRESS:PORT[/PROTOCOL] or :NODEPORT.
+    TARGET is NAMESPACE/NAME, svc/NAME, ADDRESS[:PORT[/PROTOCOL]] or :NODEPORT. For pod/NAME, or an
+    endpoint's address, it says which Services lead there.
 
     \b
     Examples:
       kpx explain shop/orders-db
       kpx explain 10.96.0.10:53/udp --from 10.244.1.7
+      kpx explain pod/orders-db-0 -n shop
       kpx explain shop/storefront -f manifests/ --hostname-override node-1
     """
     from kpx.diagnose.explain import explain
@@ -64,7 +67,7 @@ def command(
     with read_only_command():
         inputs = find_inputs(settings, files, for_findings=True)
         desired = read(inputs, question.namespace if isinstance(question, Name) else None)
-        report = explain(desired, question, client)
+        report = explain(desired, question, client, inputs.usual_namespace)
     out.show(report, output, _print)
 
 
@@ -85,10 +88,28 @@ def _print(report: Explanation) -> None:
         if route.kernel.state != "unread":
             out.line("  Kernel: ", out.status(route.kernel.state))
             out.table([(detail,) for detail in route.kernel.details], indent=4)
+        if route.status:
+            error = f" (last error: {route.status.error})" if route.status.error else ""
+            out.line("  Status: ", out.status(route.status.state), f" since {route.status.since}{error}")
+        out.line()
+    if report.leads:
+        out.table(
+            map(_lead_row, report.leads), ("ENDPOINT", "POD", "SERVICE", "PORT", "REACHED THROUGH", "WHY")
+        )
         out.line()
     out.findings(report.findings)
     if report.routes and report.routes[0].kernel.state == "unread":
         out.line(f"The kernel was not compared: {report.routes[0].kernel.details[0]}.")
+
+
+def _lead_row(lead: Lead) -> Sequence[out.Cell]:
+    through = some(map(str, lead.frontends), 3) or out.Styled("nothing", "yellow")
+    endpoint = f"{_target(lead)}/{lead.protocol}"
+    return endpoint, lead.pod or "-", lead.service, lead.port_name or "-", through, lead.reason
+
+
+def _target(e: Backend | Lead) -> str:
+    return f"[{e.address}]:{e.port}" if ":" in e.address else f"{e.address}:{e.port}"
 
 
 def _print_heading(route: Route) -> None:
@@ -119,7 +140,7 @@ def _endpoint_table(
     fields = [field for field in _COUNTERS if any(getattr(c, field) is not None for c in traffic)]
     rows: list[Sequence[out.Cell]] = []
     for e in endpoints:
-        target = f"[{e.address}]:{e.port}" if ":" in e.address else f"{e.address}:{e.port}"
+        target = f"{_target(e)} ({e.pod})" if e.pod else _target(e)
         share = out.Styled(f"{e.share:.1%}", "green") if e.used else out.Styled("unused", "yellow")
         counts = [getattr(counters.get((e.address, e.port)), field, None) for field in fields]
         rows.append(

@@ -6,31 +6,52 @@ import click
 
 from kpx.cli import output as out
 from kpx.cli.options import MORE_FLAGS, with_settings
-from kpx.cli.readonly import find_inputs, namespace_option, output_option, read, read_only_command
-from kpx.cli.sources import files_option
+from kpx.cli.readonly import (
+    find_inputs,
+    namespace_options,
+    output_option,
+    read,
+    read_only_command,
+    selector_option,
+)
+from kpx.cli.sources import source_options
 from kpx.config.settings import Settings
-from kpx.diagnose.report import Listing
+from kpx.diagnose.report import Listing, Row
+from kpx.kube.labels import Selector
 from kpx.text import some
 
 
 @click.command("list", epilog=MORE_FLAGS)
-@files_option
-@namespace_option
+@source_options
+@namespace_options
+@selector_option
 @output_option
 @with_settings(brief=True)
-def command(settings: Settings, files: Sequence[str], namespace: str | None, output: str) -> None:
+def command(
+    settings: Settings, files: Sequence[str], namespace: str | None, selector: Selector | None, output: str
+) -> None:
     """List each Service's frontends, their endpoints and their state.
 
     \b
     Examples:
       kpx list -n shop
+      kpx list -l app=web --context staging
       kpx list -f manifests/ -o json
     """
     from kpx.diagnose.listing import listing
 
     with read_only_command():
         desired = read(find_inputs(settings, files), namespace)
-    out.show(listing(desired, namespace), output, _print)
+    out.show(listing(desired, namespace, selector), output, _print)
+
+
+def _endpoints(row: Row) -> str:
+    text = some([f"{e} ({row.pods[e]})" if e in row.pods else e for e in row.endpoints], 3) or "-"
+    failing = [endpoint for endpoint in row.failing if endpoint not in row.ejected]
+    for word, endpoints in (("failing", failing), ("ejected", row.ejected)):
+        if endpoints:
+            text += f"; {word}: {some(endpoints, 3)}"
+    return text
 
 
 def _print(report: Listing) -> None:
@@ -40,8 +61,8 @@ def _print(report: Listing) -> None:
             r.port_name or "-",
             r.kind,
             str(r.destination),
-            out.status(r.state),
-            some(r.endpoints, 3) or "-",
+            out.status(r.status.state if r.status and r.status.state != "programmed" else r.state),
+            _endpoints(r),
         )
         for r in report.frontends
     ]

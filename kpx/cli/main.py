@@ -52,8 +52,17 @@ def kpx() -> None:
 
 
 def main() -> None:
+    _run("kpx")
+
+
+def plugin() -> None:
+    """kubectl runs the program `kubectl-kpx` for `kubectl kpx`."""
+    _run("kubectl kpx")
+
+
+def _run(name: str) -> None:
     try:
-        kpx(prog_name="kpx")
+        kpx(prog_name=name)
     except KpxError as error:
         click.echo(f"kpx: {printable(str(error))}", err=True)
         sys.exit(error.exit_code)

@@ -11,15 +11,16 @@ from typing import NamedTuple, TypeVar
 import click
 import msgspec
 
-from kpx.diagnose.report import Problem, Report
+from kpx.diagnose.report import Problem, Record, Report
 from kpx.text import printable
 
 R = TypeVar("R", bound=Report)
 
 _COLOURS = {
-    "green": ("ok", "forwarded", "agrees"),
-    "yellow": ("warning", "drops", "changed", "extra"),
+    "green": ("ok", "forwarded", "agrees", "programmed", "running", "accepted", "endpoints-restored"),
+    "yellow": ("warning", "drops", "changed", "extra", "pending", "starting", "unknown", "repaired"),
     "red": ("error", "rejects", "contested", "rejected", "dropped", "differs", "missing"),
+    "bright_red": ("refused", "failed", "frozen", "absent", "endpoints-failing", "endpoints-ejected"),
     "cyan": ("info", "untouched", "not-captured", "per-node", "skipped"),
 }
 _COLOUR_OF = {word: colour for colour, words in _COLOURS.items() for word in words}
@@ -90,10 +91,16 @@ def findings(problems: Iterable[Problem]) -> None:
         line()
 
 
+def json_lines(records: Sequence[Record]) -> None:
+    if records:
+        click.echo("\n".join(map(json.dumps, msgspec.to_builtins(records))))
+
+
 def show(report: R, output: str, as_text: Callable[[R], None]) -> None:
     if output == "json":
         # The standard library's encoder escapes all but ASCII, so this too is safe on a terminal.
-        click.echo(json.dumps(msgspec.to_builtins(report), indent=2))
+        # Its own indenting is written in Python, and takes several times as long.
+        click.echo(msgspec.json.format(json.dumps(msgspec.to_builtins(report)), indent=2))
         return
     for note in report.context.notes:
         click.echo(f"note: {printable(note)}", err=True)

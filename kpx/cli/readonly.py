@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from kpx.cli.options import respell
+from kpx.cli.options import Command, respell
+from kpx.cli.sources import given, side_option
 from kpx.config.load import Flags, load_settings
 from kpx.config.settings import Settings
 from kpx.config.table import BY_FLAG
 from kpx.errors import InputError, KpxError
+from kpx.kube.labels import Selector
 
 if TYPE_CHECKING:
     from kpx.diagnose.desired import DesiredState, Inputs, Progress
@@ -19,7 +21,28 @@ if TYPE_CHECKING:
 output_option = click.option(
     "-o", "--output", type=click.Choice(["text", "json"]), default="text", help="json is stable; text is not."
 )
-namespace_option = click.option("-n", "--namespace", metavar="NAME", help="Only this namespace.")
+selector_option = click.option(
+    "-l",
+    "--selector",
+    metavar="LABELS",
+    callback=lambda _context, _option, text: None if text is None else Selector.parse(text),
+    help="Only Services with these labels, as in app=web,tier!=db.",
+)
+
+
+def namespace_options(command: Command) -> Command:
+    """As in kubectl, -A beats -n."""
+    one = click.option(
+        "-n",
+        "--namespace",
+        metavar="NAME",
+        callback=lambda _context, _option, name: None if given("all_namespaces") else name,
+        help="Only this namespace.",
+    )
+    every = side_option(
+        "-A", "--all-namespaces", is_flag=True, is_eager=True, help="Never fall back on the kubeconfig's."
+    )
+    return one(every(command))
 
 
 @contextmanager
@@ -50,6 +73,8 @@ def find_inputs(
     inputs = Inputs(
         own, files, node_named="hostname-override" in ours, on_node=here, for_findings=for_findings
     )
+    inputs.own_kubeconfig, inputs.kube_context = own.kubeconfig, given("context") or ""
+    inputs.all_namespaces = bool(given("all_namespaces"))
     if here or not files:
         if (daemon := find_daemon()) and _take_daemon(inputs, daemon.pid, daemon.arguments, ours, here):
             return inputs
@@ -60,8 +85,8 @@ def find_inputs(
 
 
 def _flags(context: click.Context) -> Flags:
-    given = {param.opts[-1][2:]: context.params.get(param.name or "") for param in context.command.params}
-    return {flag: values for flag, values in given.items() if flag in BY_FLAG and values}
+    named = {param.opts[-1][2:]: context.params.get(param.name or "") for param in context.command.params}
+    return {flag: values for flag, values in named.items() if flag in BY_FLAG and values}
 
 
 def _take_daemon(inputs: "Inputs", pid: int, arguments: list[str], ours: Flags, here: bool) -> bool:

@@ -1,13 +1,30 @@
 """Where a one-off command gets its objects: manifest files, or else the cluster."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import click
 
+from kpx.cli.options import Command
 from kpx.config.settings import Settings
 from kpx.kube.objects import Snapshot
 
-files_option = click.option(
+
+def _remember(context: click.Context, option: click.Parameter, value: object) -> None:
+    context.meta[f"kpx.{option.name}"] = value
+
+
+def side_option(*names: str, **traits: Any) -> Callable[[Command], Command]:
+    """One that only shared code needs, so it is not passed to the command: `given` has its value."""
+    return click.option(*names, expose_value=False, callback=_remember, **traits)
+
+
+def given(name: str) -> Any:
+    return click.get_current_context().meta.get(f"kpx.{name}")
+
+
+context_option = side_option("--context", metavar="NAME", help="The kubeconfig's context to use.")
+_files_option = click.option(
     "-f",
     "--filename",
     "files",
@@ -16,6 +33,13 @@ files_option = click.option(
     type=click.Path(readable=False, allow_dash=True),
     help="Read these manifests instead of a cluster. Repeatable.",
 )
+
+
+def source_options(command: Command) -> Command:
+    return _files_option(context_option(command))
+
+
+files_option = source_options
 
 
 def read_objects(
@@ -33,7 +57,7 @@ def read_objects(
     from kpx.kube.client import connect
     from kpx.kube.cluster import read_cluster
 
-    client = connect(settings.kubeconfig, settings.master)
+    client = connect(settings.kubeconfig, settings.master, given("context") or "")
     name = None if every_service else settings.service_proxy_name
     return read_cluster(
         client, settings.node_name, service_proxy_name=name, progress=progress

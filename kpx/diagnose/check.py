@@ -6,8 +6,10 @@ from msgspec.structs import replace
 
 from kpx.diagnose.desired import DesiredState
 from kpx.diagnose.endpoints import endpoint_findings, unroutable
+from kpx.diagnose.listing import chosen
 from kpx.diagnose.orphans import orphan_findings
 from kpx.diagnose.report import Check, Problem
+from kpx.kube.labels import Selector
 from kpx.kube.objects import Service
 from kpx.net import FAMILIES, family_of, parse_address
 from kpx.plan.findings import Finding
@@ -21,8 +23,14 @@ _NEVER_ASSIGNED = {4: parse_address("0.128.0.0"), 6: parse_address("100::")}
 _CAUSES = ("port-", "slice-", "fqdn-slice", "address-family-mismatch")
 
 
-def check(desired: DesiredState, namespace: str | None, ignored: Collection[str]) -> Check:
+def check(
+    desired: DesiredState, namespace: str | None, ignored: Collection[str], selector: Selector | None = None
+) -> Check:
+    labelled = {service.id for service in chosen(desired.model.store, None, selector)}
+
     def within(name: str | None) -> bool:
+        if selector and name not in labelled:
+            return False
         return namespace is None or (name or "").startswith(f"{namespace}/")
 
     found = [
@@ -30,7 +38,9 @@ def check(desired: DesiredState, namespace: str | None, ignored: Collection[str]
     ]
     services = sum(map(within, desired.model.store.services))
     context = desired.context
-    if namespace is not None and not services:  # a misspelt namespace would pass in silence
+    if selector and not services:
+        context = replace(context, notes=[*context.notes, "No Service has those labels."])
+    elif namespace is not None and not services:  # a misspelt namespace would pass in silence
         known = some(sorted({name.partition("/")[0] for name in desired.model.store.services}))
         note = f"Namespace {namespace} has no Service." + (f" These have: {known}." if known else "")
         context = replace(context, notes=[*context.notes, note])

@@ -6,13 +6,15 @@ from contextlib import closing
 from msgspec import Struct
 
 from kpx.config.settings import Settings
-from kpx.diagnose.report import Context
-from kpx.frontend import Kind
+from kpx.diagnose.report import Context, FrontendStatus
+from kpx.errors import KpxError
+from kpx.frontend import Key, Kind
 from kpx.kube.manifests import BadEndpoints, inspect_manifests, read_manifests
 from kpx.kube.objects import HEADLESS_LABEL, Slice, Snapshot
 from kpx.plan.node import Host
 from kpx.sync.host import local_host
 from kpx.sync.model import Model
+from kpx.sync.status import Status
 
 Progress = Callable[[str, int], None]
 
@@ -27,10 +29,32 @@ class Inputs(Struct):
     daemon_pid: int | None = None
     for_findings: bool = False  # a fault in a file that has a finding does not stop the reading
     notes: list[str] = []
+    kube_context: str = ""
+    all_namespaces: bool = False
+    own_kubeconfig: str = ""  # the user's, never the daemon's
+    from_daemon: bool = False  # the objects are to come from the daemon
+    replan: bool = False  # flags make its own plans useless
+    silence: KpxError | None = None  # why a daemon did not answer
+
+    def usual_namespace(self) -> str | None:
+        """The kubeconfig's. Reading that is slow, so ask only when it matters."""
+        if self.all_namespaces:
+            return None
+        from kpx.kube.kubeconfig import default_namespace
+
+        return default_namespace(self.own_kubeconfig, self.kube_context) or None
 
     def context(self, node: str | None, *notes: str) -> Context:
         mode, every = self.settings.mode, [*self.notes, *notes]
         return Context("files" if self.files else "cluster", node, mode, self.daemon_pid, every)
+
+
+class Live(Struct):
+    """What only a daemon knows."""
+
+    clock: float  # what turns its monotonic time into Unix time
+    statuses: dict[Key, Status] = {}
+    names: list[str] = []  # of every Service, when the one asked for is not there
 
 
 class DesiredState(Struct):
@@ -41,6 +65,7 @@ class DesiredState(Struct):
     cluster_ips: frozenset[bytes]  # those that the node serves
     hidden: list[Slice] = []  # labelled headless, so that no proxy sees them
     bad_endpoints: list[BadEndpoints] = []  # in files
+    live: Live | None = None
 
     @classmethod
     def of(cls, inputs: Inputs, snapshot: Snapshot, api_servers: tuple[bytes, ...] = ()) -> "DesiredState":
@@ -53,8 +78,19 @@ class DesiredState(Struct):
         notes = []
         if name and not node and not inputs.files:
             notes.append(f"No Node named {name} was found, so its addresses and zone are unknown.")
+        return cls.planned(model, snapshot, inputs.context(name, *notes), on_node)
+
+    @classmethod
+    def planned(
+        cls, model: Model, snapshot: Snapshot, context: Context, on_node: bool, live: Live | None = None
+    ) -> "DesiredState":
         served = frozenset(f.key.address for f in model.frontends.values() if f.kind == Kind.ClusterIP)
-        return cls(model, snapshot, inputs.context(name, *notes), on_node, served)
+        return cls(model, snapshot, context, on_node, served, live=live)
+
+    def status(self, key: Key) -> FrontendStatus | None:
+        if self.live and (status := self.live.statuses.get(key)):
+            return FrontendStatus.of(status, self.live.clock)
+        return None
 
 
 def read_desired(
@@ -73,7 +109,7 @@ def read_desired(
     try:
         return _read_cluster(inputs, None, progress)
     except ApiError as error:
-        if error.status != 403 or not namespace:
+        if error.status != 403 or not (namespace := namespace or inputs.usual_namespace()):
             raise
     desired = _read_cluster(inputs, namespace, progress)
     desired.context.notes.append(
@@ -88,7 +124,7 @@ def _read_cluster(inputs: Inputs, namespace: str | None, progress: Progress | No
     from kpx.kube.listing import Collection, Selectors
 
     settings = inputs.settings
-    client = connect(settings.kubeconfig, settings.master)
+    client = connect(settings.kubeconfig, settings.master, inputs.kube_context)
     with closing(Connection(client)) as connection:
         selectors = Selectors(HEADLESS_LABEL, namespace=namespace or "")
         hidden, _ = Collection(connection, "EndpointSlice", selectors).read(lambda _: None)

@@ -1,6 +1,6 @@
 """Puts together the answer of `kpx explain`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 
 from msgspec.structs import replace
@@ -11,6 +11,7 @@ from kpx.diagnose import unmatched
 from kpx.diagnose.check import all_findings
 from kpx.diagnose.clients import KINDS, Client, client_at, typical
 from kpx.diagnose.desired import DesiredState
+from kpx.diagnose.leads import leads_to
 from kpx.diagnose.listing import claims_of, unplanned
 from kpx.diagnose.question import Name, find_service
 from kpx.diagnose.report import (
@@ -19,6 +20,7 @@ from kpx.diagnose.report import (
     Destination,
     Explanation,
     KernelState,
+    Lead,
     Path,
     Problem,
     Route,
@@ -28,7 +30,7 @@ from kpx.diagnose.trace import match, trace
 from kpx.errors import InputError, KpxError
 from kpx.frontend import Frontend, Key, Kind
 from kpx.kube.objects import Service
-from kpx.net import ANY, family_of, format_address, split_target
+from kpx.net import ANY, PROTOCOL_NAMES, family_of, format_address, split_target
 
 ClientSpec = ClientKind | bytes | None
 _CHANGES = {
@@ -38,21 +40,46 @@ _CHANGES = {
 }
 
 
-def explain(desired: DesiredState, target: Key | Name, source: ClientSpec) -> Explanation:
+def explain(
+    desired: DesiredState,
+    target: Key | Name | bytes,
+    source: ClientSpec,
+    usual_namespace: Callable[[], str | None] = lambda: None,
+) -> Explanation:
     model = desired.model
-    asked = find_service(model.store, target) if isinstance(target, Name) else None
-    keys = [claim.key for claim in claims_of(model, asked)] if asked else []
+    asked: Service | None = None
+    keys: list[Key] = []
+    leads: list[Lead] = []
     if isinstance(target, Key):
         twins = [target._replace(address=ANY[f]) for f in ANY] if target.is_node_port else []
         keys = [key for key in twins if key in model.frontends] or [target]
+        port = target.port, PROTOCOL_NAMES[target.protocol]
+        leads = [
+            x for x in leads_to(model, lambda e: e.address == target.address) if (x.port, x.protocol) == port
+        ]
+    elif isinstance(target, bytes):
+        owners = unmatched.owners(desired, target)
+        keys = sorted(
+            {c.key for service in owners for c in claims_of(model, service) if c.key.address == target}
+        )
+        asked = owners[0] if owners and not keys else None
+        leads = leads_to(model, lambda e: e.address == target)
+        if not (owners or leads):
+            raise InputError(f"no Service has the address {format_address(target)}, or an endpoint there")
+    elif target.is_pod and target.literal not in model.store.services:
+        leads = _pod_leads(desired, target, usual_namespace)
+    else:
+        asked = find_service(desired, target, usual_namespace)
+        keys = [claim.key for claim in claims_of(model, asked)]
     if isinstance(source, bytes) and keys:
         keys = [key for key in keys if key.family == family_of(source)]
         if not keys:
             raise InputError(f"--from is an IPv{family_of(source)} address, and the destination is not")
     with closing(backends.for_reading(model.settings)) as dataplane:
-        kernel = _Kernel(desired, dataplane) if keys else None
+        kernel = KernelView(desired, dataplane, keys) if keys else None
         routes = [_route(desired, dataplane, kernel, key, source, asked) for key in keys if kernel]
     services = {asked.id} if asked else {route.service for route in routes if route.service}
+    services.update(lead.service for lead in leads)
     reason = unplanned(model, asked) if asked else None
     return Explanation(
         context=desired.context,
@@ -60,13 +87,28 @@ def explain(desired: DesiredState, target: Key | Name, source: ClientSpec) -> Ex
         skipped=Skipped(asked.id, reason) if asked and reason else None,
         routes=routes,
         findings=[Problem.of(f) for f in all_findings(desired) if f.service in services],
+        leads=leads,
     )
+
+
+def _pod_leads(desired: DesiredState, pod: Name, usual_namespace: Callable[[], str | None]) -> list[Lead]:
+    def within(namespace: str | None) -> list[Lead]:
+        return [lead for lead in leads if namespace in (None, lead.service.partition("/")[0])]
+
+    leads = leads_to(desired.model, lambda e: e.pod == pod.name)
+    if not (found := within(pod.namespace)):
+        where = f" in namespace {pod.namespace}" if pod.namespace else ""
+        raise InputError(
+            f"no Service leads to a pod named {pod.name}{where}. `kpx check` finds wrong selectors"
+        )
+    several = len({lead.service.partition("/")[0] for lead in found}) > 1
+    return (several and within(usual_namespace())) or found
 
 
 def _route(
     desired: DesiredState,
     dataplane: Dataplane,
-    kernel: "_Kernel",
+    kernel: "KernelView",
     key: Key,
     source: ClientSpec,
     asked: Service | None,
@@ -91,6 +133,7 @@ def _route(
         paths,
         kernel.state(frontend.key),
         kernel.traffic(frontend),
+        desired.status(frontend.key),
     )
 
 
@@ -112,18 +155,18 @@ def _notes(desired: DesiredState, frontend: Frontend) -> Iterator[str]:
             yield f"Service {name} claims it too, and loses"
 
 
-class _Kernel:
+class KernelView:
     """What this node really holds, when that can be read and is meant to match."""
 
-    def __init__(self, desired: DesiredState, dataplane: Dataplane) -> None:
+    def __init__(self, desired: DesiredState, dataplane: Dataplane, keys: list[Key]) -> None:
         self._desired, self._dataplane = desired, dataplane
         self._differences: list[Difference] = []
         try:
-            self._unread = self._read()
+            self._unread = self._read({twin for key in keys for twin in self._twins(key)})
         except KpxError as error:
             self._unread = str(error)
 
-    def _read(self) -> str | None:
+    def _read(self, keys: set[Key]) -> str | None:
         desired = self._desired
         if not desired.on_node:
             return "this machine is not the node"
@@ -133,18 +176,20 @@ class _Kernel:
             and marker.source != "files"
         ):
             return "its rules came from a cluster, not from files"
-        self._differences = self._dataplane.compare(desired.model.rules, desired.model.frontends)
+        self._differences = self._dataplane.compare(desired.model.rules, desired.model.frontends, keys)
         return None
+
+    def _twins(self, key: Key) -> set[Key]:
+        """The frontends that could take a packet for the key."""
+        model = self._desired.model
+        if key not in model.frontends and key.address in model.rules.node_port_addresses:
+            return {key, key._replace(address=ANY[key.family])}
+        return {key}
 
     def state(self, key: Key) -> KernelState:
         if self._unread:
             return KernelState("unread", [self._unread])
-        keys = {None, key}
-        if (
-            key not in self._desired.model.frontends
-            and key.address in self._desired.model.rules.node_port_addresses
-        ):
-            keys.add(key._replace(address=ANY[key.family]))
+        keys = {None, *self._twins(key)}
         found = [d for d in self._differences if d.key in keys]
         details = [line for d in found for line in d.details or (_CHANGES[d.change],)]
         return KernelState("differs" if details else "agrees", details)

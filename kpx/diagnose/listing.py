@@ -5,10 +5,12 @@ from typing import NamedTuple
 from kpx.diagnose.desired import DesiredState
 from kpx.diagnose.report import Destination, Listing, Row, Skipped, State
 from kpx.frontend import Frontend, Key, Kind
+from kpx.kube.labels import Selector
 from kpx.kube.objects import Service
 from kpx.net import format_target
 from kpx.plan.service import skip_reason
 from kpx.sync.model import Model
+from kpx.sync.store import Store
 
 
 class Claim(NamedTuple):
@@ -37,25 +39,44 @@ def unplanned(model: Model, service: Service) -> str | None:
     return "its IP family is switched off on this node" if service.cluster_ips else "it has no clusterIP yet"
 
 
-def listing(desired: DesiredState, namespace: str | None) -> Listing:
+def chosen(store: Store, namespace: str | None, selector: Selector | None) -> list[Service]:
+    return [
+        service
+        for name, service in sorted(store.services.items())
+        if namespace in (None, name.partition("/")[0]) and (not selector or selector.matches(service.labels))
+    ]
+
+
+def pod_names(store: Store, service: str) -> dict[bytes, str]:
+    """By address."""
+    return {e.address: e.pod for part in store.slices_of(service) for e in part.endpoints if e.pod}
+
+
+def listing(desired: DesiredState, namespace: str | None, selector: Selector | None = None) -> Listing:
     model, rows, skipped = desired.model, [], []
-    for name, service in sorted(model.store.services.items()):
-        if namespace in (None, name.partition("/")[0]):
-            rows += [_row(desired, name, claim) for claim in claims_of(model, service)]
-            if reason := unplanned(model, service):
-                skipped.append(Skipped(name, reason))
+    for service in chosen(model.store, namespace, selector):
+        pods = pod_names(model.store, service.id)
+        rows += [_row(desired, service.id, claim, pods) for claim in claims_of(model, service)]
+        if reason := unplanned(model, service):
+            skipped.append(Skipped(service.id, reason))
     for broken in desired.snapshot.unusable:
         if broken.kind == "Service" and namespace in (None, broken.id.partition("/")[0]):
             skipped.append(Skipped(broken.id, f"it cannot be read: {broken.reason}"))
     return Listing(context=desired.context, frontends=rows, skipped=skipped)
 
 
-def _row(desired: DesiredState, service: str, claim: Claim) -> Row:
+def _row(desired: DesiredState, service: str, claim: Claim, pods: dict[bytes, str]) -> Row:
     row = Row(service, claim.port_name, claim.kind.name, Destination.of(claim.key), "not-captured", None, [])
     winner = desired.model.frontends.get(claim.key)
     if winner and winner.service == service:
-        row.state, row.pool = _state(desired, winner), winner.pool.scope
+        row.state, row.pool, row.status = (
+            _state(desired, winner),
+            winner.pool.scope,
+            desired.status(claim.key),
+        )
         row.endpoints = list(map(format_target, winner.pool.targets))
+        named = zip(row.endpoints, winner.pool.targets, strict=True)
+        row.pods = {text: pod for text, target in named if (pod := pods.get(target[:-2]))}
     elif winner:
         row.state = "contested"
     return row

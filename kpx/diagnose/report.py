@@ -7,6 +7,8 @@ from msgspec import Struct
 from kpx.frontend import Key
 from kpx.net import PROTOCOL_NAMES, format_address
 from kpx.plan.findings import Finding, Severity
+from kpx.sync import status as statuses
+from kpx.text import timestamp
 
 FORMAT_VERSION = 1
 
@@ -20,12 +22,14 @@ class Record(Struct, rename="camel"):
     pass
 
 
-class Context(Record):
+class Context(Record, omit_defaults=True):
     source: Literal["cluster", "files"]
     node: str | None  # None when no particular node is meant
     mode: str
     daemon_pid: int | None  # the running kpx whose settings were used
     notes: list[str]
+    state_age: float | None = None  # from a daemon: seconds since it last heard from the API server
+    api_connected: bool | None = None
 
 
 class Destination(Record):
@@ -62,7 +66,7 @@ class Problem(Record):
         return cls(f.code, f.severity, f.kind, f.id, f.service, file or None, line, f.cause, f.fix)
 
 
-class Backend(Record):
+class Backend(Record, omit_defaults=True):
     """One endpoint, as one kind of client meets it."""
 
     address: str
@@ -72,6 +76,9 @@ class Backend(Record):
     reason: str
     share: float
     masquerade: bool
+    pod: str | None = None
+    failing: str | None = None  # how it fails
+    ejected: bool = False
 
 
 class Step(Record):
@@ -104,6 +111,32 @@ class KernelState(Record):
     details: list[str] = []
 
 
+class FrontendStatus(Record):
+    """Known only when a daemon was asked."""
+
+    state: statuses.State
+    since: str
+    error: str | None  # the last one
+
+    @classmethod
+    def of(cls, status: statuses.Status, clock: float) -> "FrontendStatus":
+        return cls(status.state, timestamp(status.since + clock), status.error or None)
+
+
+class Lead(Record):
+    """A Service port that lists the endpoint that was asked about."""
+
+    service: str
+    port_name: str
+    protocol: str
+    address: str
+    port: int
+    pod: str | None
+    node: str | None
+    reason: str
+    frontends: list[Destination]  # those that send it new connections
+
+
 class Route(Record):
     destination: Destination
     service: str | None
@@ -113,6 +146,7 @@ class Route(Record):
     paths: list[Path]
     kernel: KernelState
     traffic: list[Counters] = []
+    status: FrontendStatus | None = None
 
 
 class Skipped(Record):
@@ -120,7 +154,7 @@ class Skipped(Record):
     reason: str
 
 
-class Row(Record):
+class Row(Record, omit_defaults=True):
     service: str
     port_name: str
     kind: str
@@ -128,6 +162,10 @@ class Row(Record):
     state: State
     pool: Literal["cluster", "local"] | None
     endpoints: list[str]
+    pods: dict[str, str] = {}  # by endpoint
+    failing: list[str] = []
+    ejected: list[str] = []
+    status: FrontendStatus | None = None
 
 
 class Mismatch(Record):
@@ -154,6 +192,7 @@ class Explanation(Report, kw_only=True):
     skipped: Skipped | None
     routes: list[Route]
     findings: list[Problem]
+    leads: list[Lead] = []
 
 
 class Check(Report, kw_only=True):

@@ -144,6 +144,7 @@ class _Trace:
                     reason,
                     round(shares.get(target, 0.0), 6),
                     hidden and target in used,
+                    found.endpoints[target].pod or None,
                 )
             )
         return rows

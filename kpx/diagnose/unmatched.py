@@ -19,13 +19,17 @@ def stopped(desired: DesiredState, address: bytes, client: Client) -> Verdict | 
     return "drop" if any(cidr.covers(address) for cidr in desired.model.rules.service_cidrs) else None
 
 
-def owner(desired: DesiredState, key: Key) -> Service | None:
-    """The Service that names the address, preferably with the port."""
-    named = [
+def owners(desired: DesiredState, address: bytes) -> list[Service]:
+    return [
         service
         for _, service in sorted(desired.model.store.services.items())
-        if key.address in (*service.cluster_ips, *service.external_ips, *(i.address for i in service.ingress))
+        if address in (*service.cluster_ips, *service.external_ips, *(i.address for i in service.ingress))
     ]
+
+
+def owner(desired: DesiredState, key: Key) -> Service | None:
+    """The Service that names the address, preferably with the port."""
+    named = owners(desired, key.address)
     return next((service for service in named if _has_port(service, key)), named[0] if named else None)
 
 

@@ -31,5 +31,5 @@ class Kpx:
 @pytest.fixture
 def kpx(tmp_path, monkeypatch, capsys):
     # The machine that runs the tests is no node, whatever rules it has.
-    monkeypatch.setattr("kpx.dataplane.nftables.marker.node_marker", lambda: None)
+    monkeypatch.setattr("kpx.dataplane.backends.installed", lambda: None)
     return Kpx(tmp_path / "objects.yaml", monkeypatch, capsys)

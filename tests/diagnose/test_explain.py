@@ -128,8 +128,9 @@ def test_a_service_with_no_rules_says_why(kpx, name, words):
     [
         (["default/wbe"], "Did you mean default/web"),
         (["shop/web"], "Did you mean default/web"),
-        (["10.96.0.1"], "ADDRESS:PORT"),
-        (["http://10.96.0.1:80"], "ADDRESS:PORT"),
+        (["10.96.9.9"], "no Service has the address"),
+        (["pod/web-9"], "no Service leads to a pod named web-9"),
+        (["http://10.96.0.1:80"], "ADDRESS:PORT[/PROTOCOL]"),
         (["10.96.0.1:0"], "1 to 65535"),
         (["10.96.0.1:80/icmp"], "TCP, UDP or SCTP"),
         (["10.96.0.256:80"], "not an IP address"),
@@ -150,7 +151,7 @@ def test_a_dns_name_stands_for_its_service():
 @given(st.text() | st.text("0123456789.:[]/abf²tcp"))
 def test_any_target_is_read_or_refused(text):
     try:
-        assert isinstance(parse_target(text), Key | Name)
+        assert isinstance(parse_target(text), Key | Name | bytes)
     except InputError as error:
         assert str(error).isprintable()
 

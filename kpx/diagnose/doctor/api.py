@@ -48,7 +48,7 @@ class _Review(msgspec.Struct):
 
 
 def access(inputs: Inputs) -> Iterator[Result]:
-    client = connect(inputs.settings.kubeconfig, inputs.settings.master)
+    client = connect(inputs.settings.kubeconfig, inputs.settings.master, inputs.kube_context)
     lacking = {
         need: denied
         for need in _NEEDS

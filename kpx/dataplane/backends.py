@@ -30,9 +30,9 @@ def for_writing(settings: Settings, source: Source) -> Dataplane:
     """Hold the node lock first."""
     inherits = settings.remove_kube_proxy_rules and ipvs_link() is not None
     if settings.mode == "nftables" and (inherits or _present(IPVS_TABLE)):
-        from kpx.dataplane.ipvs.backend import Ipvs
+        from kpx.dataplane.ipvs.migration import Migration
 
-        dataplane: Dataplane = Ipvs(source, settings)  # in this mode it only drains what IPVS still holds
+        dataplane: Dataplane = Migration(source, settings)
     else:
         dataplane = for_reading(settings, source)
     with closing(dataplane):
@@ -73,12 +73,11 @@ def try_rules(settings: Settings, rules: NodeRules) -> str | None:
 
 def try_ipvs(scheduler: str | None) -> None:
     """Raises KpxError if the kernel lacks IPVS or the scheduler. Trying one makes a virtual server."""
-    from kpx.dataplane.ipvs.control import Control
-    from kpx.dataplane.ipvs.prepare import check_scheduler
+    from kpx.dataplane.ipvs.prepare import check_scheduler, require_ipvs
 
-    with Control() as channel:
-        if scheduler:
-            check_scheduler(channel, scheduler)
+    require_ipvs()
+    if scheduler:
+        check_scheduler(scheduler)
 
 
 def makes_local(settings: Settings, rules: NodeRules) -> Callable[[Frontend], bool]:

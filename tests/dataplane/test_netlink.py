@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kpx.dataplane import addresses, conntrack, netlink
-from kpx.dataplane.ipvs import control, delivery
+from kpx.dataplane.ipvs import control, routing
 from kpx.dataplane.netlink import attr, nest
 from kpx.dataplane.nftables import messages
 from kpx.dataplane.nftables.entry import label
@@ -61,8 +61,8 @@ def test_no_parser_raises_on_garbage(data):
     assert isinstance(addresses.parse(data), addresses.LinkAddress)
     assert isinstance(control.parse_real(data, 4).stats, control.Stats)
     assert isinstance(control.parse_service(data), control.Listing | None)
-    assert isinstance(delivery.parse_route(data), delivery.LocalRoute | None)
-    assert isinstance(delivery.parse_rule(data), delivery.Rule | None)
+    assert isinstance(routing.parse_route(data), routing.LocalRoute | None)
+    assert isinstance(routing.parse_rule(data), routing.Rule | None)
     for size in (4, 16):
         flow = conntrack.parse_flow(data, size)
         assert flow is None or list(map(len, flow)) == [size + 2] * 2

@@ -5,9 +5,10 @@ from contextlib import closing
 from kpx.config.settings import Settings
 from kpx.dataplane.addresses import IPVS_LINK
 from kpx.dataplane.ipvs import control
-from kpx.dataplane.ipvs.delivery import Bound, Delivery
+from kpx.dataplane.ipvs.delivery import Delivery
 from kpx.dataplane.ipvs.link import remove_link_if_bare
 from kpx.dataplane.ipvs.ownership import read_records
+from kpx.dataplane.ipvs.routing import Bound, Routing
 from kpx.dataplane.nftables.kernel import Kernel
 from kpx.dataplane.takeover.detect import kube_proxy_uses_ipvs
 from kpx.frontend import Key
@@ -22,7 +23,7 @@ def remove_ipvs(settings: Settings) -> list[str]:
     handed_over = kube_proxy_uses_ipvs(settings)
     if handed_over:
         records = set()
-    with closing(Delivery()) as delivery:
+    with closing(Delivery(Routing())) as delivery:
         delivery.adopt(
             {part for part in delivery.read() if not isinstance(part, Bound) or part.address in records}
         )

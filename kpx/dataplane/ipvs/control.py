@@ -1,6 +1,5 @@
-"""IPVS over generic netlink. The numbers are those of <linux/ip_vs.h>."""
+"""Virtual servers in bulk, over generic netlink. The numbers are those of <linux/ip_vs.h>."""
 
-import errno
 import struct
 from collections.abc import Iterable, Iterator
 from functools import cache
@@ -15,11 +14,10 @@ from kpx.frontend import Key
 from kpx.net import Family
 
 NEW_SERVICE, SET_SERVICE, DEL_SERVICE, _GET_SERVICE = 1, 2, 3, 4
-NEW_REAL, SET_REAL, DEL_REAL, _GET_REAL, _SET_CONFIG = 5, 6, 7, 8, 12
-PERSISTENT, _HASHED, HASH_FALLBACK = 0x1, 0x2, 0x8
+NEW_REAL, SET_REAL, DEL_REAL, _GET_REAL = 5, 6, 7, 8
+PERSISTENT, _HASHED, HASH_FALLBACK, HASH_PORT = 0x1, 0x2, 0x8, 0x10
 MASQUERADE = 0
 _CONTROLLER, _GET_FAMILY = 0x10, 3
-_PROBE_MARK = 0x6B707800
 
 Command = tuple[int, bytes]
 
@@ -145,17 +143,3 @@ class Control(netlink.Socket):
     def virtual(self, key: Key, options: Options | None = None) -> Virtual | None:
         options = options or self.options(key)
         return Virtual(options, {r.target: r.weight for r in self.reals(key)}) if options else None
-
-    def has_scheduler(self, name: str) -> bool:
-        """Only using one loads its module, so try it on a virtual server that no packet matches."""
-        identity = native(1, netlink.ADDRESS_FAMILY[4], 2) + native(5, _PROBE_MARK)
-        remove = (DEL_SERVICE, nest(1, identity))
-        code = self.run([remove, (NEW_SERVICE, nest(1, identity, _options(Options(name), 4))), remove]).get(1)
-        if code not in (None, errno.ENOENT, errno.EINVAL, errno.ERANGE):
-            raise netlink.NetlinkError(code or 0, self.doing)
-        return code is None
-
-    def set_timeouts(self, tcp: int, tcp_fin: int, udp: int) -> None:
-        """0 leaves one as it is."""
-        for code in self.run([(_SET_CONFIG, native(4, tcp) + native(5, tcp_fin) + native(6, udp))]).values():
-            raise netlink.NetlinkError(code, "set the IPVS timeouts")

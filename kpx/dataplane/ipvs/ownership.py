@@ -4,18 +4,20 @@ An entry is written before the thing is made and erased after it is gone, so a c
 The table also keeps the node's own listeners from answering on bound addresses.
 """
 
+import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable, Iterator
 
+from kpx.dataplane.chain_state import chain_state
 from kpx.dataplane.nftables import library, messages
 from kpx.dataplane.nftables.kernel import Kernel
-from kpx.dataplane.nftables.layout import IP, IPVS_TABLE, LAYOUT_VERSION, MARKER_CHAIN, pack_key, unpack_key
+from kpx.dataplane.nftables.layout import IP, IPVS_TABLE
 from kpx.dataplane.nftables.messages import Table
-from kpx.dataplane.nftables.monitor import Monitor
-from kpx.dataplane.nftables.skeleton import REFUSE
-from kpx.dataplane.nftables.writer import commit_in_parts
 from kpx.frontend import Key
 from kpx.net import FAMILIES, Family, family_of
+
+_REFUSALS = ("meta l4proto tcp reject with tcp reset", "reject")
+_SLICE = 0.002  # seconds for which an update may have to wait while the sets are read
 
 Record = Key | bytes  # a virtual server, or a bound address
 
@@ -26,40 +28,56 @@ def table_text(family: Family) -> str:
         f"add table {where}",
         f"add set {where} servers {{ type {address} . inet_proto . inet_service; }}",
         f"add set {where} bound {{ type {address}; }}",
-        f"add chain {where} {MARKER_CHAIN}",
+        f"add chain {where} about",
         # After IPVS, at priority 98 and 99, has taken what is for a virtual server.
         f"add chain {where} guard {{ type filter hook input priority 110; policy accept; }}",
         f"flush table {where}",
-        f'add rule {where} {MARKER_CHAIN} return comment "layout={LAYOUT_VERSION}"',
-        *(f"add rule {where} guard ct state new {IP[family]} daddr @bound {refusal}" for refusal in REFUSE),
+        f'add rule {where} about return comment "layout=1"',
+        *(
+            f"add rule {where} guard ct state new {IP[family]} daddr @bound {refusal}"
+            for refusal in _REFUSALS
+        ),
     ]
     return "\n".join(lines) + "\n"
 
 
-def read_records(kernel: Kernel) -> set[Record]:
-    records: set[Record] = set()
+def pack_server(key: Key) -> bytes:
+    """Each field of a concatenation is padded to four bytes."""
+    return key.address + (key.protocol << 56 | key.port << 16).to_bytes(8)
+
+
+def unpack_server(data: bytes) -> Key:
+    return Key(data[:-8], data[-8], int.from_bytes(data[-4:-2]))
+
+
+def _stored(kernel: Kernel) -> Iterator[Record]:
     for table in (Table(family, IPVS_TABLE) for family in FAMILIES):
-        records |= {
-            unpack_key(table.family, "addr-frontends", e.key) for e in kernel.elements(table, "servers")
-        }
-        records |= {element.key for element in kernel.elements(table, "bound")}
-    return records
+        yield from (unpack_server(element.key) for element in kernel.elements(table, "servers"))
+        yield from (element.key for element in kernel.elements(table, "bound"))
+
+
+def read_records(kernel: Kernel) -> set[Record]:
+    return set(_stored(kernel))
 
 
 class Ownership:
-    def __init__(self) -> None:
+    def __init__(self, kernel: Kernel) -> None:
         self.records: set[Record] = set()
-        self._kernel = Kernel()
-        self._monitor = Monitor(self._kernel, IPVS_TABLE)
+        self._kernel = kernel
         self._tables: list[Table] = []
+        self._rules: object = None  # as `open` left them
+        self._rules_seen = self._sets_seen = 0  # the count of others' commits at the last look
+        self._reading: Generator[bool, None, None] | None = None
+        self._written: set[Record] = set()  # since the reading began
 
     def close(self) -> None:
-        self._kernel.close()
-        self._monitor.close()
+        if self._reading:
+            self._reading.close()
+            self._reading = None
 
     def open(self, families: Iterable[Family]) -> None:
         """Make or mend the table. What was known before is kept, in case the ruleset was flushed."""
-        self._monitor.pause()
+        self.close()
         self._tables = [Table(family, IPVS_TABLE) for family in families]
         known = self.records | read_records(self._kernel)
         commands = "".join(table_text(table.family) for table in self._tables)
@@ -69,21 +87,43 @@ class Ownership:
             self.records = known
             self._delete_tables()
             library.run(commands)
-        self.records = read_records(self._kernel)
+        self._rules_seen = self._sets_seen = self._kernel.foreign_commits()
+        self._rules, self.records = self._read_rules(), read_records(self._kernel)
         self.record(known)
 
-    def listen(self) -> None:
-        self._monitor.listen()
-        self._monitor.overflowed = True  # nothing was heard during the load
-
     def drift(self) -> str | None:
-        if culprit := self._monitor.poll():
-            return f"{culprit} changed table {IPVS_TABLE}"
-        if self._monitor.overflowed:
-            self._monitor.overflowed = False
-            if not all(self._kernel.rules(table, "guard") for table in self._tables):
-                return f"table {IPVS_TABLE} is gone"
-        return None
+        """The table is read only after another program has committed, to whichever table."""
+        commits = self._kernel.foreign_commits()
+        if commits != self._rules_seen:
+            self._rules_seen = commits
+            if self._read_rules() != self._rules:
+                return f"table {IPVS_TABLE} was changed"
+        if not self._reading and commits != self._sets_seen:
+            self._sets_seen, self._reading = commits, self._read_sets()
+        differs = next(self._reading, None) if self._reading else None
+        if differs is None:
+            self._reading = None
+        return f"a set of table {IPVS_TABLE} was changed" if differs else None
+
+    def _read_rules(self) -> object:
+        kernel = self._kernel
+        return [
+            (kernel.is_dormant(t), kernel.rules(t), chain_state(kernel, t, "guard")) for t in self._tables
+        ]
+
+    def _read_sets(self) -> Generator[bool, None, None]:
+        """Yields False after each slice of the work, and True if the sets are not as they should be."""
+        found, self._written = set(), set()
+        with Kernel() as reader:
+            pause_at = time.monotonic() + _SLICE
+            for record in _stored(reader):
+                found.add(record)
+                if time.monotonic() > pause_at:
+                    yield False
+                    pause_at = time.monotonic() + _SLICE
+            # A dump can skip elements while updates go on, so a difference is confirmed without a pause.
+            if (found ^ self.records) - self._written and read_records(reader) != self.records:
+                yield True
 
     def record(self, records: Iterable[Record]) -> None:
         new = set(records) - self.records
@@ -103,14 +143,16 @@ class Ownership:
         tables = (Table(family, IPVS_TABLE) for family in FAMILIES)
         self._kernel.commit([table.delete() for table in tables if self._kernel.has_table(table)])
 
-    def _write(self, kind: int, records: Iterable[Record]) -> None:
+    def _write(self, kind: int, records: set[Record]) -> None:
+        if self._reading:
+            self._written |= records
         packed: dict[tuple[Family, str], list[bytes]] = defaultdict(list)
         for record in records:
             if isinstance(record, Key):
-                packed[record.family, "servers"].append(messages.element(pack_key(record, "addr")))
+                packed[record.family, "servers"].append(messages.element(pack_server(record)))
             else:
                 packed[family_of(record), "bound"].append(messages.element(record))
-        batch = [
-            m for (f, name), items in packed.items() for m in Table(f, IPVS_TABLE).elements(kind, name, items)
-        ]
-        commit_in_parts(self._kernel, batch)
+        # A message at a time, since nothing here has to take effect together and a batch's size is limited.
+        for (family, name), items in packed.items():
+            for message in Table(family, IPVS_TABLE).elements(kind, name, items):
+                self._kernel.commit([message])

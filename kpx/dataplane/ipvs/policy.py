@@ -7,7 +7,7 @@ from msgspec.structs import astuple
 
 from kpx.config.settings import Settings
 from kpx.dataplane import slots
-from kpx.dataplane.ipvs.control import HASH_FALLBACK, PERSISTENT, Options, Virtual
+from kpx.dataplane.ipvs.control import HASH_FALLBACK, HASH_PORT, PERSISTENT, Options, Virtual
 from kpx.dataplane.nftables.entry import Delegated
 from kpx.frontend import Frontend, Key, Kind, NodeRules, Pool, Scheduler, frontend_for
 from kpx.net import make_target
@@ -73,6 +73,8 @@ class Policy:
             name = _WEIGHTED.get(name, name)
         # Without the fallback, a client whose hash names a draining server would be refused.
         flags = (PERSISTENT if frontend.affinity else 0) | (HASH_FALLBACK if name in ("sh", "mh") else 0)
+        if name == "mh":  # as under kube-proxy, one client's connections are spread
+            flags |= HASH_PORT
         # At weight 0 a terminating UDP endpoint keeps the flows that it has.
         reals = dict.fromkeys(frontend.serving, 0) if frontend.serving != pool.targets else {}
         reals.update(zip(pool.targets, _weights(name, pool), strict=True))

@@ -21,30 +21,38 @@ class Servers:
         self.held: dict[Key, Virtual] = {}  # ours, as the kernel has them
         self.wanted: dict[Key, Virtual] = {}
         self.draining: dict[Key, None] = {}  # a queue of those with something left to remove
+        self.unfinished: set[Key] = set()  # those whose last change stopped at its limit
 
     def adopt(self, is_ours: Callable[[Key], bool]) -> None:
         ours = [found for found in self.channel.listings() if is_ours(found.key)]
         read = {found.key: self.channel.virtual(found.key, found.options) for found in ours}
         self.held = {key: virtual for key, virtual in read.items() if virtual}
         self.draining.clear()
+        self.unfinished.clear()
 
-    def grow(self, keys: Iterable[Key]) -> dict[Key, str]:
-        """Returns the servers that the kernel refused, with its reason."""
-        failed = self._run(keys, self._growth)
-        return {key: self._reason(key, code) for key, code in self._run(failed, self._growth).items()}
+    def postpone(self, keys: Iterable[Key]) -> None:
+        """Remove nothing from these until they are next shrunk."""
+        for key in keys:
+            self.draining.pop(key, None)
+
+    def grow(self, keys: Iterable[Key], limit: int | None = None) -> dict[Key, str]:
+        """Sends at most `limit` commands for each. Returns those that the kernel refused, with its reason."""
+        failed = self._run(self._run(keys, self._growth, limit), self._growth, limit)
+        self.unfinished.difference_update(failed)
+        return {key: self._reason(key, code) for key, code in failed.items()}
 
     def _reason(self, key: Key, code: int) -> str:
         if code == errno.ENOENT:
             return f"this kernel lacks the module ip_vs_{self.wanted[key].options.scheduler}"
         return os.strerror(code)
 
-    def shrink(self, keys: Iterable[Key], evicted: set[Key]) -> None:
+    def shrink(self, keys: Iterable[Key], evicted: set[Key], limit: int | None = None) -> None:
         """TCP drains at weight 0, unless evicted. Other protocols have no end of a connection to wait for."""
 
         def steps(key: Key) -> Iterator[Command]:
             return self._shrinkage(key, drains=key.protocol == TCP and key not in evicted)
 
-        for code in self._run(self._run(keys, steps), steps).values():
+        for code in self._run(self._run(keys, steps, limit), steps, limit).values():
             raise NetlinkError(code, "remove an IPVS server")
 
     def drain(self, key: Key, patient: bool) -> None:
@@ -55,15 +63,20 @@ class Servers:
         busy = {r.target for r in self.channel.reals(key) if r.active or (patient and r.inactive)}
         self._run([key], lambda _: self._removals(key, busy))
 
-    def _run(self, keys: Iterable[Key], steps: Callable[[Key], Iterable[Command]]) -> dict[Key, int]:
-        """The steps update `held` as they go, so a server on which one fails is read back."""
+    def _run(
+        self, keys: Iterable[Key], steps: Callable[[Key], Iterable[Command]], limit: int | None = None
+    ) -> dict[Key, int]:
+        """Each step updates `held` before it is sent, so a server on which one fails is read back."""
         owners: list[Key] = []
 
         def commands() -> Iterator[Command]:
             for key in keys:
-                for command in steps(key):
+                for count, command in enumerate(steps(key), 1):
                     owners.append(key)
                     yield command
+                    if count == limit:
+                        self.unfinished.add(key)
+                        break
 
         failed: dict[Key, int] = {}
         for position, code in sorted(self.channel.run(commands()).items()):
@@ -85,11 +98,8 @@ class Servers:
             yield control.SET_SERVICE, control.service(key, wanted.options)
         server, reals = control.service(key), held.reals
         for target, weight in [(t, w) for t, w in wanted.reals.items() if w and reals.get(t) != w]:
-            yield (
-                control.SET_REAL if target in reals else control.NEW_REAL,
-                server + control.real(target, weight),
-            )
-            reals[target] = weight
+            code, reals[target] = control.SET_REAL if target in reals else control.NEW_REAL, weight
+            yield code, server + control.real(target, weight)
 
     def _shrinkage(self, key: Key, drains: bool) -> Iterator[Command]:
         held, wanted = self.held.get(key), self.wanted.get(key)

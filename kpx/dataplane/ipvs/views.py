@@ -1,22 +1,23 @@
 """IPVS as it should be, in words, and as it is, in differences and counters."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from msgspec.structs import replace
 
 from kpx.dataplane import netlink
 from kpx.dataplane.interface import Difference, TargetTraffic
-from kpx.dataplane.ipvs.control import HASH_FALLBACK, Control, Options, Virtual, parse_stats
-from kpx.dataplane.ipvs.delivery import Bound, Part, parts, read_parts
+from kpx.dataplane.ipvs.control import HASH_FALLBACK, HASH_PORT, Control, Options, Virtual, parse_stats
+from kpx.dataplane.ipvs.delivery import parts
 from kpx.dataplane.ipvs.ownership import read_records, table_text
 from kpx.dataplane.ipvs.policy import Policy, reach_of
-from kpx.dataplane.nftables.compare import target_details
+from kpx.dataplane.ipvs.routing import Bound, Part, read_parts
 from kpx.dataplane.nftables.entry import label
 from kpx.dataplane.nftables.kernel import Kernel
 from kpx.dataplane.totals import ServicePort, Totals, service_port
 from kpx.frontend import Frontend, Key, NodeRules
 from kpx.net import SCTP, TCP, UDP, format_target, make_target
+from kpx.text import some
 
 _IPVSADM_FLAGS = {TCP: "-t", UDP: "-u", SCTP: "--sctp-service"}
 
@@ -30,8 +31,10 @@ def _wanted(policy: Policy, frontends: Mapping[Key, Frontend]) -> Iterator[tuple
 
 
 def _options(options: Options) -> str:
-    fallback = f" -b {options.scheduler}-fallback" if options.flags & HASH_FALLBACK else ""
-    return f"-s {options.scheduler}{fallback}{f' -p {options.timeout}' if options.timeout else ''}"
+    names = {HASH_FALLBACK: "fallback", HASH_PORT: "port"}
+    flags = ",".join(f"{options.scheduler}-{name}" for bit, name in names.items() if options.flags & bit)
+    persistence = f" -p {options.timeout}" if options.timeout else ""
+    return f"-s {options.scheduler}{f' -b {flags}' if flags else ''}{persistence}"
 
 
 def render(policy: Policy, rules: NodeRules, frontends: Mapping[Key, Frontend]) -> Iterator[str]:
@@ -51,7 +54,10 @@ def render(policy: Policy, rules: NodeRules, frontends: Mapping[Key, Frontend]) 
 
 
 def compare(
-    policy: Policy, frontends: Mapping[Key, Frontend], in_nftables: list[Difference]
+    policy: Policy,
+    frontends: Mapping[Key, Frontend],
+    in_nftables: list[Difference],
+    only: Collection[Key] | None = None,
 ) -> list[Difference]:
     """One difference for each frontend, whether IPVS or nftables has it. Draining servers are none."""
     with Kernel() as kernel:
@@ -60,8 +66,15 @@ def compare(
         present = read_parts(route)
     details: dict[Key, list[str]] = defaultdict(list)
     with Control() as channel:
-        listed = {found.key: found.options for found in channel.listings()}
+        if only is None:
+            listed = {found.key: found.options for found in channel.listings()}
+        else:
+            asked = (server for key in only for server in policy.server_keys(key))
+            listed = {key: options for key in asked if (options := channel.options(key))}
         for key, frontend in _wanted(policy, frontends):
+            if only is not None and frontend.key not in only:
+                listed.pop(key, None)
+                continue
             held = channel.virtual(key, listed.pop(key)) if key in listed else None
             needs = parts(key, reach_of(frontend))
             lacks = [f"{part} is missing" for part in needs if part not in present]
@@ -81,10 +94,12 @@ def compare(
     reported = {found.key for found in merged}
     for key in unexpected:
         owner = policy.owner(key, frontends)
-        if not {key, key._replace(address=bytes(len(key.address)))} & reported:
+        node_port = key._replace(address=bytes(len(key.address)))
+        if not {key, node_port} & reported:
             words = (f"virtual server {key} should not take connections",)
+            named = key if only is None or key in only else node_port
             merged.append(
-                Difference("changed" if owner else "extra", key, owner.service if owner else "", words)
+                Difference("changed" if owner else "extra", named, owner.service if owner else "", words)
             )
     return merged
 
@@ -97,8 +112,10 @@ def _server_details(key: Key, wanted: Virtual, held: Virtual | None) -> Iterator
     if held.options != wanted.options:
         yield f"{place} has {_options(held.options)}, not {_options(wanted.options)}"
     should, does = ({t: w for t, w in side.reals.items() if w} for side in (wanted, held))
-    if should.keys() != does.keys():
-        yield from target_details(list(should), list(does), place)
+    if missing := sorted(should.keys() - does.keys()):
+        yield f"{place} lacks {some(map(format_target, missing))}"
+    if extra := sorted(does.keys() - should.keys()):
+        yield f"{place} should not have {some(map(format_target, extra))}"
     for target in sorted(should.keys() & does.keys()):
         if does[target] != should[target]:
             state = "another forwarding method or a limit" if does[target] < 0 else f"weight {does[target]}"

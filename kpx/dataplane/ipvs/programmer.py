@@ -1,0 +1,144 @@
+"""Changes IPVS and the nftables rules in front of it, in an order that fails no connection."""
+
+import logging
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+
+from kpx.dataplane.interface import Changes, Outcome
+from kpx.dataplane.ipvs.desired import Desired
+from kpx.dataplane.ipvs.resources import Resources
+from kpx.frontend import Frontend, Key, NodeRules
+
+log = logging.getLogger(__name__)
+
+STEP = 1024  # IPVS commands between two looks at the deadline
+
+
+class Programmer:
+    def __init__(
+        self,
+        desired: Desired,
+        resources: Resources,
+        apply_nftables: Callable[[NodeRules, Changes, float | None], Outcome],
+        live_keys: Callable[[], set[Key]],
+    ) -> None:
+        self.resources = resources
+        self.stale = True  # the next `apply` reads the kernel and writes everything
+        self._desired, self._apply_nftables, self._live_keys = desired, apply_nftables, live_keys
+        self._served: set[Key] = set()  # the frontends that nftables filters and marks
+
+    def apply(self, rules: NodeRules, changes: Changes, deadline: float | None = None) -> Outcome:
+        reload, self.stale = self.stale, True  # until every step below has worked
+        if reload or rules != self._desired.rules:
+            outcome = self._apply_all(rules, changes, reload)
+        else:
+            outcome = self._update(changes, deadline)
+        self.stale = False
+        return outcome
+
+    def tend(self) -> str | None:
+        if self.stale:
+            return None
+        self.stale = True
+        if drift := self.resources.drift():
+            return drift
+        self.resources.drain()
+        self.stale = False
+        return None
+
+    def _apply_all(self, rules: NodeRules, changes: Changes, reload: bool) -> Outcome:
+        desired, resources = self._desired, self.resources
+        desired.update(rules, changes)
+        changes = {**changes, **desired.frontends}
+        servers = desired.server_keys(changes).union(resources.servers.wanted)
+        resources.want(servers)
+        if reload:
+            self._served = self._live_keys()
+            resources.adopt()
+        outcome = self._program(changes, servers.union(resources.servers.held), None)
+        self._served &= desired.frontends.keys()
+        outcome.reloaded |= reload
+        return outcome
+
+    def _update(self, changes: Changes, deadline: float | None) -> Outcome:
+        desired, total = self._desired, Outcome()
+        parts = [changes] if deadline is None else list(in_steps(changes, desired.frontends))
+        for number, part in enumerate(parts):
+            if number and deadline is not None and time.monotonic() > deadline:
+                total.deferred.update(part)
+                continue
+            desired.update(desired.rules, part)
+            servers = desired.server_keys(part)
+            self.resources.want(servers)
+            outcome = self._program(part, servers, deadline)
+            total.refused |= outcome.refused
+            total.deferred |= outcome.deferred
+            total.inherited |= outcome.inherited
+            total.reloaded |= outcome.reloaded
+        return total
+
+    def _program(self, changes: Changes, servers: set[Key], deadline: float | None) -> Outcome:
+        """A frontend that is served already gets its server first; a new one gets its source filter first."""
+        desired, resources, limit = self._desired, self.resources, None if deadline is None else STEP
+        policy, wanted, held = desired.policy, resources.servers.wanted, resources.servers.held
+        owners = {key: owner for key in servers if key in wanted and (owner := desired.owner(key))}
+        # While the kernel swaps a server's scheduler it refuses connections, so nftables stands in.
+        standing_in = {
+            owner.key
+            for key, owner in owners.items()
+            if key in held and held[key].options.scheduler != wanted[key].options.scheduler
+        }
+        early = {
+            k for k, owner in owners.items() if owner.key in self._served and owner.key not in standing_in
+        }
+        failed = resources.grow(list(early), limit)
+        plain = standing_in | {owners[key].key for key in failed}
+        first = {k: policy.for_nftables(f) if f and k not in plain else f for k, f in changes.items()}
+        outcome = self._write(first | {key: desired.frontends[key] for key in plain}, deadline)
+
+        waiting = desired.server_keys(outcome.deferred)  # nftables may still hand packets to these
+        late = [k for k, o in owners.items() if not (k in early or k in waiting or o.key in outcome.refused)]
+        failed |= resources.grow(late, limit)
+        # What IPVS refused stays with nftables until it next changes. It works, so health is not failed.
+        for service, reason in {owners[key].service: reason for key, reason in failed.items()}.items():
+            log.warning("IPVS refused Service %s (%s), so nftables serves it", service, reason)
+        second = {key: policy.for_nftables(desired.frontends[key]) for key in standing_in - outcome.deferred}
+        second |= {owners[key].key: owners[key] for key in failed}
+        if second:
+            outcome.refused |= self._write(second, None).refused
+        resources.servers.postpone(waiting)
+        resources.shrink(servers - waiting - resources.servers.unfinished, limit)
+        if unfinished := resources.servers.unfinished:
+            outcome.deferred |= {key for key in changes if not unfinished.isdisjoint(policy.server_keys(key))}
+        return outcome
+
+    def _write(self, changes: Changes, deadline: float | None) -> Outcome:
+        outcome = self._apply_nftables(self._desired.rules, changes, deadline)
+        for key, frontend in changes.items():
+            if key not in outcome.refused and key not in outcome.deferred:
+                (self._served.add if frontend else self._served.discard)(key)
+        return outcome
+
+
+def in_steps(changes: Changes, before: Mapping[Key, Frontend]) -> Iterator[Changes]:
+    """Parts of about STEP endpoints, the smallest Services first. A Service port is never divided."""
+    ports: dict[tuple[str, str], dict[Key, Frontend | None]] = defaultdict(dict)
+    port_sizes: Counter[tuple[str, str]] = Counter()
+    service_sizes: Counter[str] = Counter()
+    for key, frontend in changes.items():
+        known = [f for f in (frontend, before.get(key)) if f]
+        port = (known[0].service, known[0].port_name) if known else ("", "")
+        size = 1 + max((len(f.pool.targets) for f in known), default=0)
+        ports[port][key] = frontend
+        port_sizes[port] += size
+        service_sizes[port[0]] += size
+    part: dict[Key, Frontend | None] = {}
+    room = STEP
+    for port in sorted(ports, key=lambda port: service_sizes[port[0]]):
+        if part and port_sizes[port] > room:
+            yield part
+            part, room = {}, STEP
+        part |= ports[port]
+        room -= port_sizes[port]
+    yield part

@@ -1,0 +1,189 @@
+import itertools
+import math
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from kpx.dataplane.ipvs.audit import Audit
+from kpx.dataplane.ipvs.control import NEW_REAL, NEW_SERVICE, SET_REAL, SET_SERVICE, Options, Virtual
+from kpx.dataplane.ipvs.delivery import parts
+from kpx.dataplane.ipvs.ownership import pack_server, unpack_server
+from kpx.dataplane.ipvs.programmer import STEP
+from kpx.dataplane.ipvs.routing import Bound
+from kpx.frontend import Frontend, Kind, Scheduler
+from kpx.net import TCP, UDP
+from tests.ipvs.fakes import IPVS, RULES, FakeNode, frontend, targets
+
+DELEGATE, SERVE = ("nftables", "Delegated"), ("nftables", "Frontend")
+PAST = 0.0
+
+
+@pytest.fixture
+def node():
+    node = FakeNode()
+    assert node.apply().reloaded
+    return node
+
+
+def test_a_new_frontend_is_filtered_before_it_has_a_server_and_a_known_one_grows_first(node):
+    node.apply(frontend())
+    assert node.log == [DELEGATE, ("ipvs", NEW_SERVICE), ("ipvs", NEW_REAL)]
+    node.apply(frontend(pods=(2,)))
+    assert node.log == [("ipvs", NEW_REAL), DELEGATE, ("ipvs", SET_REAL)]
+
+
+def test_nftables_stands_in_while_the_scheduler_changes(node):
+    node.apply(frontend())
+    node.apply(frontend(scheduler=Scheduler.LEAST_CONNECTIONS))
+    assert node.log == [SERVE, ("ipvs", SET_SERVICE), DELEGATE]
+
+
+def test_a_frontend_that_nftables_refused_gets_no_server_however_often_it_is_tried(node):
+    node.refuses = {frontend().key}
+    for _ in range(2):
+        assert node.apply(frontend()).refused.keys() == node.refuses
+        assert node.ipvs.table == {}
+
+
+def test_what_ipvs_or_routing_refuses_is_served_by_nftables(node):
+    odd, far = frontend(scheduler=Scheduler.LEAST_CONNECTIONS), frontend("192.0.2.1", kind=Kind.ExternalIP)
+    node.ipvs.lacks, node.routing.refuses = {"lc"}, {parts(far.key, "steered")[0]}
+    assert not node.apply(odd, far).refused
+    assert [type(node.nftables[f.key]) for f in (odd, far)] == [Frontend, Frontend]
+
+
+def test_a_deleted_service_keeps_its_address_and_record_until_its_connections_end(node):
+    web = frontend()
+    node.apply(web)
+    node.ipvs.busy = set(targets(1))
+    node.apply(remove=[web])
+    node.drain()
+    assert node.ipvs.table[web.key].reals == {targets(1)[0]: 0}
+    assert (node.routing.parts, node.ownership.records) == (
+        {Bound(web.key.address)},
+        {web.key, web.key.address},
+    )
+    node.ipvs.busy = set()
+    node.drain()
+    assert not (node.ipvs.table or node.routing.parts or node.ownership.records)
+
+
+def test_a_restart_changes_nothing_in_ipvs_and_leaves_other_servers_alone(node):
+    foreign = frontend("192.0.2.9").key
+    node.apply(frontend())
+    node.ipvs.table[foreign] = Virtual(Options("wlc"), {})
+    node.start()
+    node.apply(frontend())
+    assert (node.log, foreign in node.ipvs.table) == ([DELEGATE], True)
+
+
+def test_in_nftables_mode_the_rules_take_over_before_the_servers_drain(node):
+    node.apply(frontend())
+    node.start(replace(IPVS, mode="nftables"))
+    node.apply(frontend())
+    assert node.log == [SERVE, ("ipvs", SET_REAL)]
+    node.drain()
+    assert not (node.ipvs.table or node.routing.parts)
+
+
+def test_an_address_that_someone_removes_is_drift_and_one_that_kpx_removes_is_not(node):
+    dns = frontend(protocol=UDP)
+    node.apply(dns)
+    node.apply(remove=[dns])
+    node.apply(dns)
+    assert node.programmer.tend() is None
+    node.routing.change("remove", [Bound(dns.key.address)])
+    assert node.programmer.tend() == "address 10.96.0.1 on kube-ipvs0 was removed"
+    assert node.apply().reloaded
+    assert node.routing.parts == {Bound(dns.key.address)}
+
+
+def test_past_the_deadline_a_small_service_is_programmed_and_a_huge_one_waits(node):
+    huge, small = frontend(pods=range(3 * STEP)), frontend("10.96.0.2")
+    assert node.apply(huge, small, deadline=PAST).deferred == {huge.key}
+    assert list(node.ipvs.table) == [small.key]
+
+
+@pytest.mark.parametrize(("address", "kind"), [("10.96.0.1", Kind.ClusterIP), ("0.0.0.0", Kind.NodePort)])
+def test_a_huge_pool_is_replaced_in_steps_and_never_lacks_endpoints(node, address, kind):
+    old, new = (frontend(address, range(n, n + 2 * STEP + 5), kind) for n in (0, 3 * STEP))
+    node.apply(old)
+    [server] = node.ipvs.table
+    for calls in itertools.count(1):
+        deferred = node.apply(new, deadline=math.inf).deferred
+        assert len(node.log) <= 2 * STEP + 1
+        assert len(node.ipvs.taking(server)) >= len(new.pool.targets)
+        assert node.programmer.tend() is None
+        if not deferred:
+            break
+        assert deferred == {new.key} and calls < 10
+    assert (calls > 2, node.ipvs.taking(server)) == (True, new.pool.targets)
+
+
+def test_a_server_stays_while_nftables_has_deferred_taking_over_from_it(node):
+    maglev = frontend(scheduler=Scheduler.MAGLEV)
+    node.apply(frontend())
+    node.defers = {maglev.key}
+    assert node.apply(maglev, deadline=PAST).deferred == {maglev.key}
+    node.drain()
+    assert node.ipvs.taking(maglev.key) == targets(1)
+
+
+def test_the_audit_sees_a_flush_at_once_and_an_edit_within_its_period(node):
+    webs, now = [frontend(f"10.96.0.{n}") for n in range(1, 33)], [0.0]
+
+    def clock():
+        now[0] += 0.001  # so slow that each turn reads one server
+        return now[0]
+
+    node.apply(*webs)
+    audit = Audit(node.programmer.resources.servers, 3, clock)
+    node.ipvs.table[webs[20].key].reals.clear()
+    while not (drift := audit.drift()):
+        assert now[0] < 3.2
+    assert drift == f"virtual server {webs[20].key} was changed"
+    node.ipvs.table.clear()
+    assert audit.drift().endswith("is gone")
+
+
+places = [("10.96.0.1", Kind.ClusterIP), ("0.0.0.0", Kind.NodePort), ("192.168.0.1", Kind.ExternalIP)]
+places += [("192.0.2.1", Kind.LoadBalancer), ("192.0.2.2", Kind.ExternalIP)]
+frontends = st.builds(
+    lambda place, pods, protocol, scheduler: frontend(
+        place[0], pods, place[1], protocol, scheduler=scheduler
+    ),
+    st.sampled_from(places),
+    st.sets(st.integers(1, 4)),
+    st.sampled_from([TCP, UDP]),
+    st.sampled_from([None, Scheduler.MAGLEV, Scheduler.SOURCE_HASH]),
+)
+verbs = st.sampled_from(["set", "set", "remove", "restart", "readdress"])
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(st.lists(st.tuples(verbs, frontends), max_size=12))
+def test_any_history_ends_as_a_fresh_start_would(history):
+    node, fresh, wanted, rules = FakeNode(), FakeNode(), {}, RULES
+    for verb, changed in history:
+        if verb == "readdress":
+            rules = RULES if rules != RULES else replace(RULES, node_port_addresses=())
+        if verb == "remove":
+            wanted.pop(changed.key, None)
+            node.apply(remove=[changed], rules=rules, deadline=PAST)
+            continue
+        wanted[changed.key] = changed
+        if verb == "restart":
+            node.start()
+        node.apply(*(wanted.values() if verb == "restart" else [changed]), rules=rules, deadline=PAST)
+    node.drain()
+    fresh.apply(*wanted.values(), rules=rules)
+    assert (node.ipvs.table, node.nftables) == (fresh.ipvs.table, fresh.nftables)
+    assert (node.routing.parts, node.ownership.records) == (fresh.routing.parts, fresh.ownership.records)
+
+
+def test_a_server_is_recorded_as_the_released_layout_has_it():
+    key = frontend("10.96.0.1", protocol=UDP, port=53).key
+    assert pack_server(key).hex(" ", 4) == "0a600001 11000000 00350000"
+    assert unpack_server(pack_server(key)) == key

@@ -10,6 +10,7 @@ from kpx.cli.sources import files_option, read_objects
 from kpx.config.settings import Settings
 from kpx.dataplane import backends
 from kpx.dataplane.interface import Difference, Source
+from kpx.dataplane.iptables.keeper import Keeper
 from kpx.dataplane.lock import node_lock
 from kpx.errors import KpxError
 from kpx.frontend import Key
@@ -66,6 +67,8 @@ def _program(model: Model, source: Source, force: bool) -> None:
     with closing(backends.for_writing(model.settings, source)) as dataplane:
         flows = FlowCleaner()
         reconciler = Reconciler(model, dataplane, flows)
+        iptables = Keeper(model.settings, model.host.families)
+        reconciler.on_health = iptables.set_health_checks
         reconciler.plan()
         _report(model)
         if model.would_cut_api:
@@ -73,6 +76,7 @@ def _program(model: Model, source: Source, force: bool) -> None:
         differences = dataplane.compare(model.rules, model.frontends)
         refused = reconciler.commit().newly_refused
         dataplane.finish()
+    iptables.run(once=True)
     _summarise([d for d in differences if d.key not in reconciler.statuses.refused], model)
     flows.clean()
     if refused:

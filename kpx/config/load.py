@@ -24,10 +24,6 @@ Flags = Mapping[str, Sequence[str]]  # each flag's values, in the order given
 
 EVERY_ADDRESS = (Cidr(ANY[4], 0), Cidr(ANY[6], 0))
 _LOCALHOST = bytes((127, 0, 0, 1))
-_IPTABLES_NOTICE = (
-    "iptables mode runs on nftables. Two things differ: NodePorts do not answer on localhost, "
-    "and kpx adds no accept rules, so a host firewall must itself allow NodePorts and forwarded traffic"
-)
 
 
 def default_node_name() -> str:
@@ -167,7 +163,7 @@ class Choices:
         self._check()
         get, mode = self._get, self._mode
         masquerade = "nftables" if mode == "nftables" else "iptables"
-        warnings = [_IPTABLES_NOTICE] * (mode == "iptables") + self._warnings
+        warnings = list(self._warnings)
         warnings += gates.gate_warnings(get("featureGates"))
         localhost_node_ports = self._localhost_node_ports(warnings)
         ranges, primary = get("nodePortAddresses")
@@ -187,6 +183,8 @@ class Choices:
             node_port_addresses=ranges or ("primary" if primary or mode == "nftables" else EVERY_ADDRESS),
             node_port_primary=primary and bool(ranges),
             localhost_node_ports=localhost_node_ports,
+            accept_rules=self.given.get("iptables-accept-rules", mode != "nftables"),
+            mark_masq_chain=self.given.get("iptables-mark-masq-chain", mode != "nftables"),
             external_ips=get("featureGates").get(gates.EXTERNAL_IPS, True),
             bind_address=get("bindAddress") if any(get("bindAddress")) else None,
             scheduler=Scheduler(get("scheduler")) if get("scheduler") else None,

@@ -71,3 +71,5 @@ class Settings(Struct, frozen=True):
     localhost_node_ports: bool = False  # NodePorts answer on IPv4 loopback addresses
     node_port_primary: bool = False  # the primary addresses count as well as the node_port_addresses ranges
     external_ips: bool = True  # the gate AllowServiceExternalIPs
+    accept_rules: bool = False  # kube-proxy's openings in iptables' FORWARD and INPUT
+    mark_masq_chain: bool = False  # the chain KUBE-MARK-MASQ, for add-ons

@@ -36,6 +36,7 @@ _SYNC = "Least time between two audits of the kernel's rules. A change that wait
 _MIN_SYNC = "Least time between two updates."
 _MASQUERADE = "Masquerade all traffic to cluster IPs."
 _MARK = "The bit of the packet mark that asks for masquerading."
+_AS_KUBE_PROXY = "Unset: true, except in nftables mode."
 _KEEP = "0 leaves the kernel's value."
 _ONE_STREAM = "kpx writes each log line to stderr at once"
 _FEW_REQUESTS = "kpx makes few requests, and backs off when refused"
@@ -52,7 +53,7 @@ OPTIONS = (
     Option("hostname-override", "hostnameOverride", v.NODE_NAME, "",
            "This Node's name, if it is not the host name.", plans=True, beats_file=True),
     Option("proxy-mode", "mode", v.choice("nftables", "ipvs", "iptables"), "nftables",
-           "The back end. iptables runs on nftables, with NodePorts on every address.", plans=True),
+           "The back end. iptables runs on nftables, and behaves as kube-proxy's iptables mode.", plans=True),
     Option("service-proxy-name", "", _LABEL, "",
            "Serve only the Services that carry this service-proxy-name label.", plans=True),
     Option("scheduler", "", v.choice(*map(str, Scheduler)), "",
@@ -73,6 +74,11 @@ OPTIONS = (
     Option("iptables-localhost-nodeports", "iptables.localhostNodePorts", v.BOOLEAN, True,
            "In iptables mode, NodePorts answer on IPv4 loopback addresses too.", plans=True, modes=_IPTABLES,
            quiet=(False,)),
+    Option("iptables-accept-rules", "", v.BOOLEAN, None,
+           f"Accept Service traffic and health checks in iptables' FORWARD and INPUT. {_AS_KUBE_PROXY}",
+           plans=True),
+    Option("iptables-mark-masq-chain", "", v.BOOLEAN, None,
+           f"Keep the chain KUBE-MARK-MASQ for add-ons. {_AS_KUBE_PROXY}", plans=True),
     Option("feature-gates", "featureGates", v.GATES, {},
            "kube-proxy's gates. One that kpx cannot honour is named at start.", plans=True),
     Option("bind-address", "bindAddress", v.ADDRESS, "0.0.0.0",

@@ -14,6 +14,7 @@ from kpx.daemon.threads import Supervisor
 from kpx.daemon.tuning import tune_node
 from kpx.dataplane import backends
 from kpx.dataplane.addresses import AddressWatch
+from kpx.dataplane.iptables.keeper import Keeper
 from kpx.dataplane.lock import node_lock
 from kpx.kube.client import connect
 from kpx.kube.events import EventWriter
@@ -50,6 +51,8 @@ def run(settings: Settings) -> None:
         server, events = Server(settings, health, metrics), EventWriter(client, settings.node_name)
         flows = FlowCleaner(metrics.conntrack_cleaned)
         reconciler, reporter = Reconciler(model, dataplane, flows), Reporter(model, metrics, events)
+        iptables = Keeper(settings, model.host.families)
+        reconciler.on_health = iptables.set_health_checks
         loop = Loop(model, reconciler, dataplane, reporter, (health, metrics, server), client.targets)
         watches = watchers(client, settings.node_name, settings.service_proxy_name, loop.post)
 
@@ -69,6 +72,7 @@ def run(settings: Settings) -> None:
         threads.start("HTTP server", server.run)
         for watch in watches:
             threads.start(f"{watch.kind} watch", watch.run)
+        threads.start("iptables keeper", iptables.run, finite=True)
         threads.start("address watch", follow_addresses)
         threads.start("conntrack cleaner", flows.run)
         threads.start("Event writer", events.run)

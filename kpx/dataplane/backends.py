@@ -6,6 +6,8 @@ from contextlib import closing
 from kpx.config.settings import Settings
 from kpx.dataplane.addresses import ipvs_link
 from kpx.dataplane.interface import Dataplane, Installed, Source
+from kpx.dataplane.iptables.cleanup import remove_iptables
+from kpx.dataplane.iptables.localnet import Localnet, remove_localnet
 from kpx.dataplane.nftables import library, trial
 from kpx.dataplane.nftables.backend import Nftables
 from kpx.dataplane.nftables.kernel import Kernel
@@ -80,6 +82,17 @@ def try_ipvs(scheduler: str | None) -> None:
         check_scheduler(scheduler)
 
 
+def set_sysctls(settings: Settings) -> None:
+    """Those of the back end, for an init container that has the privilege which the daemon will lack."""
+    if settings.mode == "ipvs":
+        from kpx.dataplane.ipvs.prepare import prepare_node
+
+        prepare_node(settings.ipvs)
+    if settings.localhost_node_ports:
+        with Kernel() as kernel:
+            Localnet(kernel).enable()
+
+
 def makes_local(settings: Settings, rules: NodeRules) -> Callable[[Frontend], bool]:
     """Tells whether a frontend's address, which may be another machine's, is routed to the node itself."""
     from kpx.dataplane.ipvs.policy import Policy, reach_of
@@ -103,4 +116,5 @@ def remove_all(settings: Settings) -> list[str]:
     tables = _present(TABLE) + ipvs_tables
     with Kernel() as kernel:
         delete_tables(kernel, tables)
-    return removed + [f"table {IP[table.family]} {table.name}" for table in tables]
+        removed += [f"table {IP[table.family]} {table.name}" for table in tables]
+        return removed + remove_localnet(kernel) + remove_iptables(kernel)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from kpx.dataplane.iptables.rules import HOOKS
 from kpx.dataplane.netlink import DUMP, attrs, each_attr, read_native, read_text, text
 from kpx.dataplane.nftables.kernel import Kernel
 from kpx.dataplane.nftables.messages import GETCHAIN, GETRULE, SUBSYSTEM
@@ -19,6 +20,7 @@ _SAVED = {
     r"-j ACCEPT": ["accept"],
     r"-j (DROP|REJECT.*)": ["drop"],
     r"-m conntrack --ctstate \S*DNAT -j ACCEPT": ["dnat", "accept"],
+    f"-j ({'|'.join(HOOKS)})": ["kpx"],
 }
 
 
@@ -26,6 +28,8 @@ class DefaultDrop(NamedTuple):
     hook: str
     place: str
     opening: str  # the command that lets translated connections through
+    iptables: bool  # kpx can add its accept rules here
+    opened: bool  # and has
 
 
 def nftables_default_drops() -> Iterator[DefaultDrop]:
@@ -41,9 +45,12 @@ def nftables_default_drops() -> Iterator[DefaultDrop]:
             if not _drops_the_rest(hook, found.get(5) == _DROP, rules):
                 continue
             opening = f"nft insert rule {family} {table} {chain} ct status dnat accept"
-            if (table, chain) == ("filter", "FORWARD") and family in _IPTABLES:
+            iptables = (table, chain) == ("filter", hook.upper()) and family in _IPTABLES
+            if iptables:
                 opening = _iptables_opening(_IPTABLES[family])
-            yield DefaultDrop(hook, f"chain {chain} of table {family} {table}", opening)
+            yield DefaultDrop(
+                hook, f"chain {chain} of table {family} {table}", opening, iptables, ["kpx"] in rules
+            )
 
 
 def _iptables_opening(program: str) -> str:
@@ -60,7 +67,7 @@ def _drops_the_rest(hook: str, drops_by_default: bool, rules: list[list[str]]) -
 
 
 def _words(rule: dict[int, bytes]) -> list[str]:
-    """A rule as "dnat", "accept", "drop", and "other" for any further condition or action."""
+    """A rule as "dnat", "accept", "drop", "kpx" for the jump to our chain, and "other" for anything else."""
     words: list[str] = []
     for _, packed in each_attr(rule.get(4, b"")):
         expression = attrs(packed)
@@ -70,11 +77,14 @@ def _words(rule: dict[int, bytes]) -> list[str]:
             continue
         if kind in ("bitwise", "cmp") and words == ["dnat"]:
             continue
-        verdict = attrs(attrs(data.get(2, b"")).get(2, b"")).get(1) if kind == "immediate" else None
+        immediate = attrs(attrs(data.get(2, b"")).get(2, b"")) if kind == "immediate" else {}
+        verdict = immediate.get(1)
         if kind == "reject" or extension == "REJECT" or verdict == _DROP:
             words.append("drop")
         elif verdict == _ACCEPT:
             words.append("accept")
+        elif read_text(immediate.get(2, b"")) in HOOKS:
+            words.append("kpx")
         elif (kind == "ct" and data.get(2) == _CT_STATUS) or (
             extension == "conntrack" and read_native(data.get(3, b"")[_STATE_MASK]) & _STATE_DNAT
         ):
@@ -91,4 +101,5 @@ def legacy_default_drops(legacy: Legacy) -> Iterator[DefaultDrop]:
             lines = [rule.name.partition(" ")[2] for rule in table.rules if rule.chain == chain]
             rules = [words for line in lines for form, words in _SAVED.items() if re.fullmatch(form, line)]
             if _drops_the_rest(hook, table.policies.get(chain) == "DROP", rules):
-                yield DefaultDrop(hook, f"chain {chain} of {legacy.name}", _iptables_opening(legacy.name))
+                place, opening = f"chain {chain} of {legacy.name}", _iptables_opening(legacy.name)
+                yield DefaultDrop(hook, place, opening, iptables=True, opened=["kpx"] in rules)

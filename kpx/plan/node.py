@@ -10,6 +10,7 @@ from kpx.kube.objects import Node
 from kpx.net import ANY, FAMILIES, Cidr, Family, family_of, is_link_local, is_loopback, outermost
 
 UNSUPPORTED: dict[Mode, Scheduler] = {"nftables": Scheduler.LEAST_CONNECTIONS, "ipvs": Scheduler.RANDOM}
+_LOCALHOST = bytes((127, 0, 0, 1))
 
 
 class Host(Struct, frozen=True):
@@ -110,4 +111,6 @@ def _node_port_addresses(settings: Settings, node: Node | None, host: Host) -> t
     if present is None:
         present = frozenset((*(node.addresses if node else ()), *primary_addresses(settings, node, host)))
     usable = (a for a in present if not is_loopback(a) and not (len(a) == 16 and is_link_local(a)))
-    return tuple(sorted(a for a in usable if any(cidr.covers(a) for cidr in wanted)))
+    loopback = {a for a in (*present, _LOCALHOST) if len(a) == 4 and is_loopback(a)}
+    offered = {*usable, *(loopback if settings.localhost_node_ports else ())}
+    return tuple(sorted(a for a in offered if any(cidr.covers(a) for cidr in wanted)))

@@ -1,6 +1,7 @@
 """Carries the model's changes into the kernel, and keeps those that did not get there."""
 
 import time
+from collections.abc import Callable, Mapping
 
 from msgspec import Struct
 
@@ -21,6 +22,7 @@ class Synced(Struct):
 class Reconciler:
     def __init__(self, model: Model, dataplane: Dataplane, flows: FlowCleaner) -> None:
         self.statuses = Statuses()
+        self.on_health: Callable[[Mapping[str, HealthCheck | None]], None] = lambda _: None  # each commit
         self._model, self._dataplane, self._flows = model, dataplane, flows
         self._health: dict[str, HealthCheck | None] = {}
         self._node_ports: tuple[bytes, ...] = ()
@@ -55,4 +57,5 @@ class Reconciler:
         held = statuses.unsettled_services()
         health = {service: check for service, check in self._health.items() if service not in held}
         self._health = {service: check for service, check in self._health.items() if service in held}
+        self.on_health(health)
         return Synced(len(taken), outcome.reloaded, health, newly_refused)

@@ -145,9 +145,10 @@ def test_kubeadms_file_runs_on_nftables_with_node_ports_everywhere():
         node_port_addresses=EVERY_ADDRESS,
         iptables_mode=True,
         localhost_node_ports=True,
+        accept_rules=True,
+        mark_masq_chain=True,
     )
-    (warning,) = found.warnings
-    assert "localhost" in warning and "accept rules" in warning
+    assert found.warnings == ()
 
 
 @pytest.mark.parametrize(
@@ -230,7 +231,7 @@ def test_the_mode_the_addresses_and_a_switch_decide_localhost_node_ports(
 ):
     found = parse(f"--proxy-mode={mode}", f"--nodeport-addresses={addresses}", *flag.split())
     assert found.localhost_node_ports is answers
-    said = [line for line in found.warnings if not line.startswith("iptables mode")]
+    said = list(found.warnings)
     assert [warning in line for line in said] == ([True] if warning else [])
 
 

@@ -1,18 +1,15 @@
 """iptables-legacy's tables, through its own programs: the kernel offers them only as one blob."""
 
-import os
 import re
-import shutil
-import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
+from kpx.dataplane.iptables.programs import run_program
 from kpx.dataplane.takeover.chains import TABLES, Contents, Removal, Rule
-from kpx.errors import KpxError
 from kpx.net import Family
 
 _STEMS: dict[Family, str] = {4: "ip", 6: "ip6"}
-_LOCK_WAIT, _TIMEOUT = 30, 600
+_LOCK_WAIT = 30
 # A comment may hold anything, line breaks and "-j" included.
 _QUOTED = r'"(?:[^"\\]++|\\.)*+"'
 _LINE = re.compile(rf'(?:[^\n"]++|{_QUOTED}|")++', re.DOTALL)
@@ -32,7 +29,7 @@ class Legacy:
             return
         for table in TABLES:
             if table in present:
-                yield parse(table, self._run("save", "-t", table))
+                yield parse(table, run_program(f"{self.name}-save", "-t", table))
 
     def remove(self, table: str, removal: Removal) -> None:
         lines = [
@@ -43,22 +40,7 @@ class Legacy:
             *(f"-X {chain}" for chain in reversed(removal.delete)),
             "COMMIT\n",
         ]
-        self._run("restore", "--noflush", f"--wait={_LOCK_WAIT}", stdin="\n".join(lines))
-
-    def _run(self, verb: str, *arguments: str, stdin: str = "") -> str:
-        name = f"{self.name}-{verb}"
-        program = shutil.which(name, path=f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin")
-        if not program:
-            raise KpxError(f"{name} is missing. Install the distribution's iptables or iptables-legacy")
-        try:
-            done = subprocess.run(
-                [program, *arguments], input=os.fsencode(stdin), capture_output=True, timeout=_TIMEOUT
-            )
-        except (OSError, subprocess.TimeoutExpired) as error:
-            raise KpxError(f"cannot run {name}: {error}") from None
-        if done.returncode:
-            raise KpxError(f"{name} failed: {' '.join(done.stderr.decode(errors='replace').split())[:300]}")
-        return os.fsdecode(done.stdout)
+        run_program(f"{self.name}-restore", "--noflush", f"--wait={_LOCK_WAIT}", stdin="\n".join(lines))
 
 
 def parse(table: str, saved: str) -> Contents:

@@ -1,9 +1,11 @@
-"""Reports firewall chains that drop whatever they do not name. kpx adds no accept rules to get round them."""
+"""Reports firewall chains that drop whatever they do not name."""
 
 from collections.abc import Iterator
 
-from kpx.dataplane.firewall import legacy_default_drops, nftables_default_drops
+from kpx.config.settings import Settings
+from kpx.dataplane.firewall import DefaultDrop, legacy_default_drops, nftables_default_drops
 from kpx.dataplane.takeover.legacy import Legacy
+from kpx.diagnose.daemon import lock_sockets
 from kpx.diagnose.desired import Inputs
 from kpx.diagnose.report import Result
 from kpx.errors import KpxError
@@ -17,16 +19,31 @@ def firewall(inputs: Inputs) -> Iterator[Result]:
             chains += legacy_default_drops(legacy)
         except KpxError as error:
             yield Result("firewall", "skipped", f"{legacy.name} cannot be read: {error}")
-    for chain in chains:
-        detail = f"{chain.place} drops what it does not accept, which may include "
-        if chain.hook == "forward":
-            remedy = f"If the network plugin does not already accept it, run: {chain.opening}"
-            yield Result("firewall", "warning", f"{detail}forwarded Service and NodePort traffic", remedy)
-        else:
-            ports = "health checks and endpoints on the host's network"
-            if inputs.settings.mode == "ipvs":
-                ports = "all Service and NodePort traffic, which IPVS takes as input"
-            remedy = "Accept there the NodePort range, the health port, and traffic for Service addresses."
-            yield Result("firewall", "warning", detail + ports, remedy)
+    yield from (_judge(chain, inputs.settings) for chain in chains)
     if not chains:
         yield Result("firewall", "ok", "no chain drops Service traffic by default")
+
+
+def _judge(chain: DefaultDrop, settings: Settings) -> Result:
+    drops = f"{chain.place} drops what it does not accept"
+    # Before kpx has started, the settings say what it will add.
+    opened = chain.opened or (chain.iptables and settings.accept_rules and not lock_sockets())
+    if chain.hook == "forward" and opened:
+        passes = "kpx accepts there what kube-proxy would, and the rest is up to the network plugin"
+        return Result("firewall", "ok", f"{drops}; {passes}")
+    if chain.hook == "forward":
+        flag = "give kpx --iptables-accept-rules, or " * (chain.iptables and not settings.accept_rules)
+        remedy = f"If the network plugin does not already accept it, {flag}run: {chain.opening}"
+        detail = f"{drops}, which may include forwarded Service and NodePort traffic"
+        return Result("firewall", "warning", detail, remedy)
+    if settings.mode == "ipvs":
+        lost, needed = (
+            "all Service and NodePort traffic, which IPVS takes as input",
+            "Service addresses and NodePorts",
+        )
+    else:
+        lost, needed = "traffic for endpoints on the host's network", "those endpoints' ports"
+    if not opened:
+        lost, needed = f"health checks, and {lost}", f"health check node ports, {needed}"
+    remedy = f"Accept there {needed}, and the health port if a load balancer asks it."
+    return Result("firewall", "warning", f"{drops}, which may include {lost}", remedy)

@@ -1,0 +1,280 @@
+"""What kube-proxy's iptables mode does beyond Services. `--proxy kube-proxy` proves the expectations."""
+
+import re
+import signal
+
+import pytest
+
+from e2e.lab.addresses import NODE, POD_GATEWAY, both, join
+from e2e.lab.cluster import Cluster
+from e2e.lab.network import Network
+from e2e.lab.objects import endpoint_slice, service
+from e2e.lab.probe import TIMEOUT, probe
+from e2e.lab.proxy import Proxy
+from e2e.lab.wait import until
+
+WEB, LOCAL, SELF, POD1, FAR1 = "10.96.1.1", "10.96.1.2", "10.96.1.3", "10.244.1.2", "10.244.2.2"
+HEALTH = 31080
+ROUTE_LOCALNET = "net.ipv4.conf.all.route_localnet"
+
+pytestmark = [pytest.mark.proxies("nftables", "ipvs", "kube-proxy"), pytest.mark.slow_in_vm]
+kpx_only = pytest.mark.proxies("nftables")
+not_ipvs = pytest.mark.proxies("nftables", "kube-proxy")
+variants = pytest.mark.parametrize("variant", ["nft", "legacy"])
+# In IPVS mode the two proxies are compared in one run, since only the emulated kernel has IPVS.
+both_proxies = pytest.mark.parametrize(
+    "peer", [False, pytest.param(True, marks=pytest.mark.proxies("ipvs"))], ids=["", "kube-proxy-ipvs"]
+)
+
+
+class Lab:
+    """This module's own: a legacy iptables table stays in its namespace for good."""
+
+    def __init__(self, net, cluster, kind):
+        self.net, self.node, self.cluster, self.kind = net, net.node, cluster, kind
+        self.proxies = []
+
+    def start(self, *flags, variant="nft", peer=False):
+        mode = "ipvs" if self.kind == "ipvs" else "iptables"
+        kind = self.kind
+        if peer or kind == "kube-proxy":
+            kind = "kube-proxy-iptables" if variant == "legacy" else "kube-proxy"
+            flags = (f"--{mode}-sync-period=2s", *flags)  # how soon it notices a reload
+            self.node.run("conntrack", "--dump")  # loads the module, without which it exits
+        self.proxies.append(Proxy(self.node, self.cluster.kubeconfig, kind, [f"--proxy-mode={mode}", *flags]))
+        return self.proxies[-1].start()
+
+    def restore(self, variant, text):
+        for program in ("iptables", "ip6tables"):
+            self.node.run(f"{program}-{variant}-restore", "--wait", stdin=text)
+
+    def saved(self, variant):
+        text = "".join(self.node.run(f"{p}-{variant}-save").stdout for p in ("iptables", "ip6tables"))
+        return re.sub(r"#.*\n|\[\d+:\d+\]", "", text)
+
+    def load_firewall(self, variant, ending="policy"):
+        """As a firewall's reload does, it replaces every table. It admits only what the node itself needs."""
+        policy, last = (
+            ("DROP", "") if ending == "policy" else ("ACCEPT", "-A INPUT -j DROP\n-A FORWARD -j DROP\n")
+        )
+        self.restore(
+            variant,
+            f"*filter\n:INPUT {policy} [0:0]\n:FORWARD {policy} [0:0]\n"
+            "-A INPUT -i lo -j ACCEPT\n-A INPUT -p ipv6-icmp -j ACCEPT\n"
+            f"-A INPUT -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT\n{self._for_ipvs()}{last}COMMIT\n"
+            "*nat\nCOMMIT\n*mangle\nCOMMIT\n",
+        )
+
+    def _for_ipvs(self):
+        """IPVS takes its packets as input, and kube-proxy opens nothing for them."""
+        return "-A INPUT -p tcp -m multiport --dports 80,30080 -j ACCEPT\n" * (self.kind == "ipvs")
+
+    def wipe(self):
+        for proxy in self.proxies:
+            print(proxy.report())
+            proxy.stop(signal.SIGKILL)
+        if self.kind == "ipvs" and self.proxies:
+            self.proxies[-1].cleanup()
+        self.proxies.clear()
+        self.node.run("nft", "flush", "ruleset")
+        if "*filter" in self.saved("legacy"):
+            self.restore(
+                "legacy", "*filter\n:INPUT ACCEPT [0:0]\n:FORWARD ACCEPT [0:0]\nCOMMIT\n*nat\nCOMMIT\n"
+            )
+        self.node.sysctl(ROUTE_LOCALNET, "0")
+
+
+@pytest.fixture(scope="module")
+def _lab(proxy_kind):
+    with Network() as net, Cluster(net) as cluster:
+        ports = [{"name": protocol.lower(), "protocol": protocol} for protocol in ("TCP", "UDP")]
+        front, back = ([{**port, "port": number} for port in ports] for number in (80, 8080))
+        local = {"externalTrafficPolicy": "Local", "healthCheckNodePort": HEALTH}
+        cluster.apply(
+            service("web", both(WEB), [{**port, "nodePort": 30080} for port in front], type="NodePort"),
+            service(
+                "local", both(LOCAL), [{**front[0], "nodePort": 30081}], [{"ip": "203.0.113.9"}], **local
+            ),
+            service("self", both(SELF), front),
+            *(endpoint_slice("web", [address], back) for address in both(FAR1)),
+            *(endpoint_slice(name, [address], back) for name in ("local", "self") for address in both(POD1)),
+        )
+        yield Lab(net, cluster, proxy_kind)
+
+
+@pytest.fixture
+def lab(_lab):
+    yield _lab
+    _lab.wipe()
+
+
+def answered(host, target, protocol="TCP"):
+    return until(
+        lambda: (got := probe(host, target, protocol)).kind == "answered" and got, f"{target} to answer"
+    )
+
+
+def is_dropped(host, target):
+    return probe(host, target, timeout=TIMEOUT / 2).kind == "dropped"
+
+
+def passes_the_firewall(lab):
+    for node, web in zip(both(NODE), both(WEB), strict=True):
+        answered(lab.net.client, join(node, 30080))
+        answered(lab.net.client, join(web, 80))
+        until(lambda node=node: lab.net.client.get(join(node, HEALTH), timeout=1), "the health check port")
+
+
+@both_proxies
+@pytest.mark.parametrize(("variant", "ending"), [("nft", "policy"), ("legacy", "last rule")])
+def test_services_and_health_checks_pass_a_dropping_firewall_and_nothing_else_does(
+    lab, variant, ending, peer
+):
+    net = lab.net
+    lab.load_firewall(variant, ending)  # as after a reboot
+    lab.start(variant=variant, peer=peer)
+    passes_the_firewall(lab)
+    with net.listening(net.node, 2222):
+        closed = [(POD1, 8080), (FAR1, 8080), (NODE, 2222), (NODE, 10256)]
+        closed += [(NODE, 30081)]  # it is not masqueraded, so accepting it is left to the network plugin
+        targets = [join(each, port) for address, port in closed for each in both(address)]
+        assert [target for target in targets if not is_dropped(net.client, target)] == []
+    lab.load_firewall(variant, ending)
+    passes_the_firewall(lab)
+
+
+@not_ipvs
+def test_a_health_check_port_is_opened_and_closed_with_its_service(lab):
+    lab.start()
+    lab.load_firewall("nft")  # as when Docker starts later
+    fields = {"externalTrafficPolicy": "Local", "healthCheckNodePort": 31090}
+    lab.cluster.apply(service("late", "10.96.1.9", ingress=[{"ip": "203.0.113.19"}], **fields))
+    try:
+        until(lambda: lab.net.client.get(join(NODE, 31090), timeout=1), "the port to open")
+    finally:
+        lab.cluster.delete("Service", "late")
+    until(lambda: is_dropped(lab.net.client, join(NODE, 31090)), "the port to close")
+
+
+@variants
+@both_proxies
+def test_an_add_on_can_masquerade_through_kube_mark_masq(lab, variant, peer):
+    lab.restore(variant, "*mangle\n:KUBE-IPTABLES-HINT - [0:0]\nCOMMIT\n")  # as kubelet does
+    lab.start(variant=variant, peer=peer)
+    for program, node, pod, gateway in zip(("ip", "ip6"), *map(both, (NODE, POD1, POD_GATEWAY)), strict=True):
+        rule = [
+            f"{program}tables-{variant}",
+            "-w",
+            "-t",
+            "nat",
+            "-A",
+            "PREROUTING",
+            "-p",
+            "tcp",
+            "--dport",
+            "81",
+        ]
+        until(lambda rule=rule: not lab.node.run(*rule, "-j", "KUBE-MARK-MASQ", check=False).returncode, "it")
+        lab.node.run(*rule, "-j", "DNAT", "--to-destination", join(pod, 8080))
+        assert answered(lab.net.client, join(node, 81)).source == gateway
+
+
+@variants
+@pytest.mark.proxies("nftables", "ipvs")
+@pytest.mark.parametrize("how", ["cleanup", "flags"])
+def test_cleanup_or_the_flags_leave_the_firewall_as_it_was(lab, variant, how):
+    lab.load_firewall(variant)
+    before = lab.saved(variant)
+    proxy = lab.start()
+    passes_the_firewall(lab)
+    proxy.stop()
+    if how == "cleanup":
+        assert f"chain KPX-INPUT of ip6tables-{variant}" in lab.node.run("kpx", "cleanup").stdout
+    else:
+        names = ["accept-rules", "mark-masq-chain", "localhost-nodeports"]
+        lab.start(*(f"--iptables-{name}=false" for name in names))
+
+    def rules(saved):
+        return [line for line in saved.splitlines() if line.startswith(("-A", ":K"))]
+
+    until(lambda: rules(lab.saved(variant)) == rules(before), "the rules to go")
+    assert is_dropped(lab.net.client, join(NODE, HEALTH))
+    assert lab.node.sysctl(ROUTE_LOCALNET) == "0"
+    assert not re.search("kpx-localnet|KUBE-MARK-MASQ", lab.node.run("nft", "list", "ruleset").stdout)
+
+
+@kpx_only
+def test_cleanup_leaves_what_a_kube_proxy_that_has_come_back_needs(lab):
+    kpx = lab.start()
+    until(
+        lambda: lab.node.sysctl(ROUTE_LOCALNET) == "1" and "KUBE-MARK-MASQ" in lab.saved("nft"), "kpx's rules"
+    )
+    kpx.stop()
+    lab.start(peer=True)
+    kpx.cleanup()
+    assert answered(lab.node, "127.0.0.1:30080").source == NODE
+    assert "KPX" not in lab.saved("nft")
+
+
+@kpx_only
+def test_an_endpoint_change_runs_no_program_and_doctor_knows_the_accept_rules(lab):
+    lab.load_firewall("nft")
+    proxy = lab.start()
+    passes_the_firewall(lab)
+    report = lab.node.run("kpx", "doctor", check=False).stdout
+    assert "kpx accepts there what kube-proxy would" in " ".join(report.split())
+
+    def children():
+        """The page faults of the child processes that have ended."""
+        with open(f"/proc/{proxy.process.pid}/stat") as file:
+            return file.read().rpartition(")")[2].split()[8]
+
+    before = children()
+    for address in ("10.244.2.3", "10.244.2.4", FAR1):
+        back = [{"name": protocol.lower(), "protocol": protocol, "port": 8080} for protocol in ("TCP", "UDP")]
+        lab.cluster.apply(endpoint_slice("web", [address], back))
+        until(lambda a=address: probe(lab.net.client, f"{WEB}:80").endpoint == f"{a}:8080", "the change")
+    assert children() == before
+
+
+@not_ipvs
+def test_node_ports_answer_on_localhost_and_a_neighbour_cannot_reach_the_nodes_loopback(lab):
+    net = lab.net
+    lab.start()
+    for port, protocol, host in ((30080, "TCP", "remote"), (30080, "UDP", "remote"), (30081, "TCP", "pod1")):
+        assert answered(net.node, f"127.0.0.1:{port}", protocol).host == host
+    assert probe(net.node, "[::1]:30080").kind == "rejected"
+
+    neighbour = net.add_lan_host("neighbour", "192.168.50.9")
+    neighbour.sysctl(ROUTE_LOCALNET, "1")
+    neighbour.ip("address flush dev lo", f"route add 127.0.0.0/8 via {NODE}")
+    with net.listening(net.node, 2222, "127.0.0.1"):
+        assert answered(net.node, "127.0.0.1:2222").host == "node"
+        assert [probe(neighbour, "127.0.0.1:2222", p).kind for p in ("TCP", "UDP")] == ["dropped"] * 2
+        lab.load_firewall("nft")
+        lab.node.run("nft", "flush", "ruleset")
+        answered(net.node, "127.0.0.1:30080")
+        until(lambda: is_dropped(neighbour, "127.0.0.1:2222"), "the guard to be back")
+        lab.proxies[-1].stop()
+        assert is_dropped(neighbour, "127.0.0.1:2222")
+        lab.node.run("nft", "flush", "ruleset")
+        assert answered(neighbour, "127.0.0.1:2222").host == "node"  # so it was the guard that dropped it
+
+
+@not_ipvs
+@pytest.mark.parametrize(
+    ("flag", "on_loopback", "on_primary"),
+    [
+        ("--iptables-localhost-nodeports=false", "rejected", "answered"),
+        ("--nodeport-addresses=192.168.50.0/24", "rejected", "answered"),
+        ("--nodeport-addresses=127.0.0.0/8", "answered", "rejected"),
+    ],
+)
+def test_the_settings_say_whether_node_ports_answer_on_localhost(lab, flag, on_loopback, on_primary):
+    lab.start(flag)
+    answered(lab.node, f"{'127.0.0.1' if on_loopback == 'answered' else NODE}:30080")
+    assert [probe(lab.node, f"{address}:30080").kind for address in ("127.0.0.1", NODE)] == [
+        on_loopback,
+        on_primary,
+    ]
+    assert lab.node.sysctl(ROUTE_LOCALNET) == str(int(on_loopback == "answered"))

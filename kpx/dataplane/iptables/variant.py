@@ -1,0 +1,112 @@
+"""One of the four iptables on a node: legacy or nft, for IPv4 or IPv6. Its own programs read and write it."""
+
+import os
+import socket
+from pathlib import Path
+
+from kpx.dataplane.chain_state import chain_state
+from kpx.dataplane.iptables.programs import find_program, run_program
+from kpx.dataplane.iptables.rules import HOOKS, MARK_MASQ
+from kpx.dataplane.netlink import ADDRESS_FAMILY
+from kpx.dataplane.nftables.kernel import Kernel
+from kpx.dataplane.nftables.messages import Table
+from kpx.dataplane.takeover.chains import TABLES, Contents
+from kpx.dataplane.takeover.legacy import parse
+from kpx.errors import KpxError
+from kpx.net import FAMILIES, Family
+
+_STEMS: dict[Family, str] = {4: "ip", 6: "ip6"}
+_WAIT = "--wait=30"  # seconds for the lock that the legacy programs share
+_GET_INFO, _INFO_SIZE = 64, 84  # IPT_SO_GET_INFO and struct ipt_getinfo, which IPv6 shares
+_OUR_CHAINS = {"filter": tuple(HOOKS), "nat": (MARK_MASQ,)}
+
+
+class Variant:
+    kind = ""
+
+    def __init__(self, family: Family, kernel: Kernel) -> None:
+        self.family, self._kernel = family, kernel
+        self.name = f"{_STEMS[family]}tables-{self.kind}"
+
+    def tables(self) -> list[str]:
+        """Those that exist. Running a program on another may create it."""
+        raise NotImplementedError
+
+    def fingerprint(self, table: str) -> object:
+        """It changes when kpx's rules in that table may have. No rule is listed, and no program run."""
+        raise NotImplementedError
+
+    def may_have_ours(self, table: str) -> bool:
+        raise NotImplementedError
+
+    def is_default(self) -> bool:
+        """Whether plain `iptables` means this one."""
+        program = find_program(f"{_STEMS[self.family]}tables")
+        return program is not None and f"-{self.kind}" in os.path.basename(os.path.realpath(program))
+
+    def read(self, table: str) -> Contents:
+        contents = parse(table, run_program(f"{self.name}-save", "-t", table))
+        if not contents.policies:
+            raise KpxError(f"{self.name} cannot read its {table} table, which another program has written")
+        return contents
+
+    def rules(self, table: str, chain: str) -> list[str]:
+        """Empty if there is no such chain, which the programs report as any other failure."""
+        listed = run_program(self.name, _WAIT, "-t", table, "-S", chain, check=False)
+        return [rule.name for rule in parse(table, listed).rules]
+
+    def write(self, table: str, lines: list[str]) -> None:
+        """In one transaction."""
+        text = "\n".join([f"*{table}", *lines, "COMMIT\n"])
+        run_program(f"{self.name}-restore", "--noflush", _WAIT, stdin=text)
+
+    def remove_if_empty(self, table: str) -> None:
+        """A legacy table cannot be removed."""
+
+
+class Nft(Variant):
+    kind = "nft"
+
+    def tables(self) -> list[str]:
+        return [name for name in TABLES if self._kernel.has_table(Table(self.family, name))]
+
+    def fingerprint(self, table: str) -> object:
+        return [chain_state(self._kernel, Table(self.family, table), name) for name in _OUR_CHAINS[table]]
+
+    def may_have_ours(self, table: str) -> bool:
+        return any(chain_state(self._kernel, Table(self.family, table), name) for name in _OUR_CHAINS[table])
+
+    def remove_if_empty(self, table: str) -> None:
+        where = Table(self.family, table)
+        if not self._kernel.chains(where) and not self._kernel.sets(where):
+            self._kernel.commit([where.delete()])
+
+
+class Legacy(Variant):
+    kind = "legacy"
+
+    def tables(self) -> list[str]:
+        try:
+            present = Path(f"/proc/net/{_STEMS[self.family]}_tables_names").read_text().split()
+        except OSError:
+            return []
+        return [name for name in TABLES if name in present]
+
+    def fingerprint(self, table: str) -> object:
+        """The table's size, its number of rules, and where each built-in chain starts."""
+        if table not in self.tables():
+            return None
+        import ctypes  # Python's getsockopt cannot pass the table's name in
+
+        info, size = ctypes.create_string_buffer(table.encode(), _INFO_SIZE), ctypes.c_uint(_INFO_SIZE)
+        level = socket.IPPROTO_IP if self.family == 4 else socket.IPPROTO_IPV6
+        with socket.socket(ADDRESS_FAMILY[self.family], socket.SOCK_DGRAM) as sock:
+            ctypes.CDLL(None).getsockopt(sock.fileno(), level, _GET_INFO, info, ctypes.byref(size))
+        return info.raw
+
+    def may_have_ours(self, table: str) -> bool:
+        return table in self.tables() and find_program(self.name) is not None
+
+
+def variants(kernel: Kernel, families: tuple[Family, ...] = FAMILIES) -> list[Variant]:
+    return [kind(family, kernel) for kind in (Nft, Legacy) for family in families]

@@ -15,7 +15,7 @@ TCP, UDP, SCTP = 6, 17, 132
 PROTOCOLS = {"TCP": TCP, "UDP": UDP, "SCTP": SCTP}
 PROTOCOL_NAMES = {number: name for name, number in PROTOCOLS.items()}
 
-_DOTTED = re.compile(r"(?:^|(?<=:))\d{1,16}(?:\.\d{1,16}){3}\Z", re.ASCII)
+_LEADING_ZEROS = re.compile(r"\b0+\B")
 _MAPPED = bytes(10) + b"\xff\xff"
 
 
@@ -25,9 +25,8 @@ def parse_address(text: str) -> bytes:
     try:
         packed = inet_pton(family, text)
     except (OSError, ValueError):
-        plain = _DOTTED.sub(lambda quad: ".".join(str(int(n)) for n in quad[0].split(".")), text)
         try:
-            packed = inet_pton(family, plain)
+            packed = inet_pton(family, _LEADING_ZEROS.sub("", text))
         except (OSError, ValueError):
             raise ValueError(f"{text[:64]!r} is not an IP address") from None
     return packed[12:] if family == AF_INET6 and packed.startswith(_MAPPED) else packed
@@ -73,6 +72,7 @@ class Cidr(NamedTuple):
     def parse(cls, text: str) -> "Cidr":
         """Spaces round the text and host bits are accepted, as the API server accepts them."""
         host, _, digits = text.strip().partition("/")
+        digits = _LEADING_ZEROS.sub("", digits)
         try:
             address = parse_address(host)
         except ValueError:

@@ -13,6 +13,7 @@ from kpx.net import Cidr, format_address, outermost, parse_address
         ("010.0.0.08", "10.0.0.8"),
         ("fd00::10.0.0.3", "fd00::a00:3"),
         ("FD00:0::010.0.0.3", "fd00::a00:3"),
+        ("fd00::00100:00000", "fd00::100:0"),
         ("::ffff:1.2.3.4", "1.2.3.4"),
     ],
 )

@@ -222,6 +222,22 @@ def test_endpoints_become_one_slice_for_each_family_and_keep_their_weight(read):
     assert found.slices[0].endpoints[0].node == "n1"
 
 
+def test_mirrored_slices_keep_the_backup_annotation_and_pod_names(read):
+    text = ENDPOINTS.replace("{name: db}", "{name: db, annotations: {kpx/backup: 'true'}}")
+    part = read(SERVICE, text.replace("nodeName: n1", "targetRef: {kind: Pod, name: db-0}")).slices[0]
+    assert (part.backup, [endpoint.pod for endpoint in part.endpoints]) == ("true", ["db-0", ""])
+
+
+def test_objects_with_one_generate_name_are_distinct(read):
+    unnamed = SLICE.replace("name: db-1", "generateName: db-")
+    assert len({part.id for part in read(SERVICE, unnamed, unnamed).slices}) == 2
+
+
+def test_a_slice_with_an_impossible_port_is_left_out_as_in_a_cluster(read):
+    found = read(BOTH.replace("3307", "70000"))
+    assert (found.slices, [each.id for each in found.unusable]) == ([], ["default/db-1"])
+
+
 def test_an_address_listed_as_both_ready_and_not_is_not_ready(read):
     assert members(read(SERVICE, ENDPOINTS.replace("0.8", "0.7")))[0] == ([3308], [("172.20.0.7", False)])
 

@@ -19,6 +19,7 @@ _LEADER_ANNOTATION = "control-plane.alpha.kubernetes.io/leader"
 class _Address(wire.Wire):
     ip: str
     node_name: str | None = None
+    target_ref: wire.Reference | None = None
 
 
 class _Port(wire.Wire):
@@ -70,6 +71,7 @@ def mirror(body: dict[str, Any], raw: bytes, origin: str, unroutable: Unroutable
                         endpoints=own,
                         weight=meta.annotations.weight if meta.annotations else None,
                         mirrored=True,
+                        backup=meta.annotations.backup if meta.annotations else None,
                     )
                 )
     skip = (meta.labels or {}).get(_SKIP_LABEL) == "true"
@@ -84,7 +86,8 @@ def _repack(
     by_port: dict[SlicePort | None, dict[bytes, Endpoint]] = defaultdict(dict)
     for index, subset in enumerate(subsets):
         ports = [SlicePort(p.name or "", PROTOCOLS[p.protocol or "TCP"], p.port) for p in subset.ports or ()]
-        check_port_names(("subsets", index, "ports"), [p.name for p in ports], unnamed_only_alone=True)
+        names = [port.name for port in ports]
+        check_port_names(("subsets", index, "ports"), names, unnamed_only_alone=True, unique=False)
         if not subset.addresses and not subset.not_ready_addresses:
             raise Refused(("subsets", index), "needs addresses or notReadyAddresses")
         for field, entries in (
@@ -93,7 +96,10 @@ def _repack(
         ):
             for position, entry in enumerate(entries or ()):
                 address = endpoint_address(("subsets", index, field, position, "ip"), entry.ip, unroutable)
-                endpoint = Endpoint(address, ready=field == "addresses", node=entry.node_name or None)
+                pod = entry.target_ref.name if entry.target_ref and entry.target_ref.kind == "Pod" else None
+                endpoint = Endpoint(
+                    address, ready=field == "addresses", node=entry.node_name or None, pod=pod or ""
+                )
                 for members in [by_port[port] for port in ports] or [by_port[None]]:
                     if members.setdefault(address, endpoint).ready and not endpoint.ready:
                         members[address] = endpoint

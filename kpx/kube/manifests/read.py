@@ -12,16 +12,17 @@ from kpx.config.load import default_node_name
 from kpx.errors import InputError
 from kpx.kube.decode import decode
 from kpx.kube.manifests import validate
+from kpx.kube.manifests.defaults import apply_defaults, without_nulls
 from kpx.kube.manifests.fields import unknown_fields
 from kpx.kube.manifests.files import Manifest, manifests_in
 from kpx.kube.manifests.mirror import MAX_SUBSET, Mirror, mirror
-from kpx.kube.manifests.validate import Refused, Unroutable
+from kpx.kube.manifests.validate import Body, Refused, Unroutable
 from kpx.kube.objects import HEADLESS_LABEL, Node, ObjectKind, Service, ServiceCidr, Slice, Snapshot, Unusable
 from kpx.text import plural, printable, some
 
 log = logging.getLogger(__name__)
 
-Decoded = Service | Slice | Node | ServiceCidr | Mirror
+Decoded = Service | Slice | Node | ServiceCidr | Mirror | Unusable
 T = TypeVar("T", bound=Decoded)
 
 
@@ -78,7 +79,7 @@ class _Gathered:
     def __init__(self, *, strict: bool) -> None:
         self._strict = strict
         self.bad_endpoints: dict[tuple[str, str], BadEndpoints] = {}
-        self._objects: dict[tuple[type, str], Decoded] = {}
+        self._objects: dict[tuple[str, str], Decoded] = {}
         self._already_mirrored: set[str | None] = set()
         self._labelled_headless: dict[str, bool] = {}
         self._namesakes: dict[str, list[str]] = {}  # Services' ids, by name
@@ -96,10 +97,10 @@ class _Gathered:
             if (manifest.kind, field) not in self._unknown:
                 self._unknown.add((manifest.kind, field))
                 _warn(f"{manifest.origin}: {_title(manifest)}: unknown field {field} is ignored")
-        earlier = self._objects.get((type(found), found.id))
+        earlier = self._objects.get((manifest.kind, found.id))
         if earlier and replace(earlier, origin=found.origin) != found:
             _warn(f"{found.origin}: {_title(manifest)} replaces the different one at {earlier.origin}")
-        self._objects[type(found), found.id] = found
+        self._objects[manifest.kind, found.id] = found
         self.bad_endpoints.pop((manifest.kind, found.id), None)
         if unroutable:
             service = found.service if isinstance(found, Slice) else found.id
@@ -123,6 +124,7 @@ class _Gathered:
             slices=self._slices(),
             node=_our_node(self.of(Node), node_name),
             service_cidrs=self.of(ServiceCidr),
+            unusable=self.of(Unusable),
         )
 
     def _slices(self) -> list[Slice]:
@@ -150,7 +152,7 @@ class _Gathered:
         return [s for s in self.of(Slice) if self._labelled_headless[s.id] and s.service in proxied]
 
     def _why_not_mirrored(self, source: Mirror) -> str | None:
-        service = self._objects.get((Service, source.id))
+        service = self._objects.get(("Service", source.id))
         if not isinstance(service, Service):
             others = some(self._namesakes.get(source.id.partition("/")[2], ()))
             return "no Service has its name" + (f" in its namespace; there is {others}" if others else "")
@@ -169,19 +171,30 @@ def _title(manifest: Manifest) -> str:
 
 
 def _decode(manifest: Manifest, unroutable: Unroutable) -> Decoded:
-    kind, body = manifest.kind, manifest.body
-    validate.check_metadata(kind, body)
+    apply_defaults(manifest.kind, manifest.body, manifest.origin)
+    validate.check_metadata(manifest.kind, manifest.body)
+    try:
+        return _decode_valid(manifest.kind, manifest.body, manifest.origin, unroutable)
+    except Refused:  # few objects have a null that matters, and looking for one would slow them all
+        unroutable.clear()
+        return _decode_valid(manifest.kind, without_nulls(manifest.body), manifest.origin, unroutable)
+
+
+def _decode_valid(kind: str, body: Body, origin: str, unroutable: Unroutable) -> Decoded:
     try:
         raw = msgspec.json.encode(body)
     except UnicodeError:
         raise Refused((), "it holds an escape that is not a Unicode character") from None
     if kind == "Endpoints":
-        return mirror(body, raw, manifest.origin, unroutable)
-    found = decode(cast(ObjectKind, kind), raw, manifest.origin)
+        return mirror(body, raw, origin, unroutable)
+    found = decode(cast(ObjectKind, kind), raw, origin)
     if isinstance(found, Unusable):
         refusal = Refused.from_decoder(found.reason)
         if kind == "Service" and not refusal.path:  # the types are right, so a value is wrong
             validate.check_service_addresses(body)
+        if rest := validate.without_impossible_ports(kind, body):
+            _decode_valid(kind, rest, origin, unroutable)
+            return found  # left out with a finding, as it is in a cluster
         raise refusal
     if isinstance(found, Service):
         if found.problems:
@@ -189,8 +202,6 @@ def _decode(manifest: Manifest, unroutable: Unroutable) -> Decoded:
         validate.check_service(found, body)
     elif isinstance(found, Slice):
         validate.check_slice(found, body, unroutable)
-    if isinstance(found, Service | Slice) and found.problems:
-        raise Refused((), found.problems[0])
     return found
 
 

@@ -81,13 +81,15 @@ def _repeats(values: Iterable[Hashable]) -> Iterator[int]:
         seen.add(value)
 
 
-def check_port_names(path: Path, names: Sequence[str], *, unnamed_only_alone: bool) -> None:
+def check_port_names(
+    path: Path, names: Sequence[str], *, unnamed_only_alone: bool, unique: bool = True
+) -> None:
     for index, name in enumerate(names):
         if name:
             _check_label((*path, index, "name"), name)
         elif unnamed_only_alone and len(names) > 1:
             raise Refused((*path, index, "name"), "each of several ports needs a name")
-    for index in _repeats(names):
+    for index in _repeats(names if unique else ()):
         raise Refused((*path, index, "name"), f"two ports are named {names[index]!r}")
 
 
@@ -108,7 +110,8 @@ def check_service_addresses(body: Body) -> None:
                 Cidr.parse(text)
             elif text != "None" or path[1] not in ("clusterIP", "clusterIPs"):
                 address = parse_address(text)
-                if not any(address) or is_loopback(address):
+                # A load balancer may publish any address: tunnels on developers' machines use loopback.
+                if path[0] == "spec" and (not any(address) or is_loopback(address)):
                     raise ValueError(f"{text} cannot be a Service address")
         except ValueError as error:
             raise Refused(path, str(error)) from None
@@ -160,6 +163,26 @@ def endpoint_address(path: Path, text: str, unroutable: Unroutable) -> bytes:
 def refuse_unroutable(unroutable: Unroutable) -> None:
     for path, text in unroutable:
         raise Refused(path, f"{text} cannot be an endpoint: it is unspecified, loopback or link-local")
+
+
+def without_impossible_ports(kind: str, body: Body) -> Body | None:
+    """The object less its port numbers outside 0 to 65535, if it has one where an API server stores it."""
+    spec = body.get("spec")
+    if kind == "Service" and isinstance(spec, dict) and spec.get("type") == "ExternalName":
+        rest = _without_impossible(spec, "nodePort")
+        return rest and body | {"spec": rest}
+    return _without_impossible(body, "port") if kind == "EndpointSlice" else None
+
+
+def _without_impossible(holder: Body, field: str) -> Body | None:
+    def impossible(port: object) -> bool:
+        number = port.get(field) if isinstance(port, dict) else None
+        return isinstance(number, int) and -(2**31) <= number < 2**31 and not 0 <= number <= 65535
+
+    ports = holder.get("ports")
+    if not isinstance(ports, list) or not any(map(impossible, ports)):
+        return None
+    return holder | {"ports": [port | {field: None} if impossible(port) else port for port in ports]}
 
 
 def check_slice(found: Slice, body: Body, unroutable: Unroutable) -> None:

@@ -258,14 +258,24 @@ def test_a_waiting_cleanup_trusts_neither_stale_rules_nor_a_kube_proxy_that_has_
 
 def test_preflight_names_what_a_switch_would_change_and_changes_nothing(lab):
     lab.kube_proxy("iptables-nft", "--masquerade-all", "--conntrack-udp-timeout=45s")
+    lab.run("iptables-nft", "-P", "FORWARD", "DROP")
+    lab.run("iptables-nft", "-t", "nat", "-A", "OUTPUT", "-d", "192.0.2.9", "-j", "KUBE-MARK-MASQ")
     before = lab.run("nft", "--stateless", "list", "ruleset")
     code, results = lab.preflight(REMOVE, "--cluster-cidr=")
     assert lab.run("nft", "--stateless", "list", "ruleset") == before
     broken = {name for name, result in results.items() if result["status"] == "error"}
     assert (code, broken) == (
         1,
-        {"nodeport-addresses", "localhost-nodeports", "masquerade-all", "detect-local-mode"},
+        {
+            "nodeport-addresses",
+            "localhost-nodeports",
+            "masquerade-all",
+            "detect-local-mode",
+            "iptables-accept-rules",
+            "iptables-mark-masq-chain",
+        },
     )
+    assert "FORWARD of table ip filter drops by default" in results["iptables-accept-rules"]["detail"]
     assert POD_GATEWAY in results["nodeport-addresses"]["detail"]
     assert results["conntrack-udp-timeout"]["status"] == "warning"
     assert results["kube-proxy"]["detail"] == "iptables mode, according to /configz on port 10249"

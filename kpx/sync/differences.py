@@ -66,6 +66,10 @@ _TRAFFIC = (
     _Setting("iptables-masquerade-bit", "masquerade_bit", "the mark bit that the CNI must avoid", _always),
 )
 _NODE = (
+    _Setting("iptables-accept-rules", "accept_rules", "whether Service traffic passes an iptables firewall"),
+    _Setting(
+        "iptables-mark-masq-chain", "mark_masq_chain", "whether add-ons find KUBE-MARK-MASQ after a boot"
+    ),
     _Setting("healthz-bind-address", "healthz_address", "where load balancers probe", _moved, _address),
     _Setting("metrics-bind-address", "metrics_address", "where metrics are scraped", show=_address),
     _Setting("conntrack-max-per-core", "conntrack.max_per_core", "the limit on connections"),

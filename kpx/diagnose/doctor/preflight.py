@@ -1,13 +1,19 @@
 """`kpx doctor --preflight`: what would behave differently if kpx took kube-proxy's place on this node."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
 
 from kpx.config.settings import Settings
+from kpx.dataplane.firewall import legacy_default_drops, nftables_default_drops
 from kpx.dataplane.takeover.configuration import in_force
+from kpx.dataplane.takeover.leftovers import Leftovers
+from kpx.dataplane.takeover.legacy import Legacy
 from kpx.dataplane.takeover.running import running_kube_proxy
 from kpx.diagnose.desired import DesiredState, Inputs, read_desired
 from kpx.diagnose.report import Result
 from kpx.errors import KpxError
+from kpx.net import FAMILIES
 from kpx.sync.differences import differences, mode_name
 from kpx.sync.host import local_host
 from kpx.text import plural, some
@@ -30,12 +36,28 @@ def switch(inputs: Inputs) -> Iterator[Result]:
     found = list(differences(theirs.settings, ours, node, local_host()))
     for each in found:
         remedy = f"To keep it, use kube-proxy's config file (the kubeadm overlay), or give {each.keep}"
-        yield Result(each.name, "error" if each.breaks else "warning", each.effect, remedy)
+        if user := _lost_user(each.name, ours):
+            yield Result(each.name, "error", f"{each.effect}, and {user}", remedy)
+        else:
+            yield Result(each.name, "error" if each.breaks else "warning", each.effect, remedy)
     if not found:
         yield Result("settings", "ok", "kpx would keep the settings that are in force")
     for warning in dict.fromkeys((*theirs.settings.warnings, *ours.warnings)):
         yield Result("ignored", "warning", warning)
     yield from _steps(theirs.settings, ours)
+
+
+def _lost_user(difference: str, ours: Settings) -> str | None:
+    """What on this node depends on something that kpx would not provide."""
+    with suppress(KpxError):  # the firewall check reports that
+        if difference == "iptables-accept-rules" and not ours.accept_rules:
+            legacy = (each for variant in map(Legacy, FAMILIES) for each in legacy_default_drops(variant))
+            drops = chain(nftables_default_drops(), legacy)
+            return next((f"{each.place} drops by default" for each in drops if each.iptables), None)
+        if difference == "iptables-mark-masq-chain" and not ours.mark_masq_chain:
+            used = any(kept.startswith("KUBE-MARK-MASQ") for kept in Leftovers().kept)
+            return "another program's rules jump to it" if used else None
+    return None
 
 
 def _services(desired: DesiredState) -> Result:

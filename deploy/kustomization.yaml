@@ -22,9 +22,10 @@ configMapGenerator:
       - KPX_CLUSTER_CIDR=
 
 components:
-  # - overlays/ipvs        # the IPVS back end
-  # - overlays/monitoring  # metrics and alerts for the Prometheus operator
-  # - overlays/kubeadm     # take every setting from kubeadm's kube-proxy ConfigMap
-  # - overlays/switch      # remove kube-proxy's rules once it has stopped
-  # - overlays/trial       # only on nodes labelled kpx/enabled=true
-  # - overlays/beside      # beside kube-proxy, for labelled Services only
+  # - overlays/ipvs          # the IPVS back end
+  # - overlays/monitoring    # metrics and alerts for the Prometheus operator
+  # - overlays/kubeadm       # take every setting from kubeadm's kube-proxy ConfigMap
+  # - overlays/switch        # remove kube-proxy's rules once it has stopped
+  # - overlays/trial         # only on nodes labelled kpx/enabled=true
+  # - overlays/beside        # beside kube-proxy, for labelled Services only
+  # - overlays/unprivileged  # CAP_NET_ADMIN alone, and sysctls from an init container

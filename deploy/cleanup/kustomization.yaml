@@ -7,3 +7,5 @@ images:
   - name: kpx
     newName: localhost/kpx
     newTag: dev
+components:
+  # - ../overlays/unprivileged  # without the host's PIDs

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 from contextlib import suppress
+from pathlib import Path
 
 from kpx.config.settings import Conntrack, Settings
 from kpx.dataplane import netlink, sysctl
@@ -12,6 +13,7 @@ log = logging.getLogger(__name__)
 
 _PREFIX = "net.netfilter.nf_conntrack_"
 _SCALED_CAP = 1 << 20  # as in kube-proxy: a machine with many CPUs would spend too much memory
+_CRITICAL_POD = -997  # the OOM score that kubelet gives one, which is as good
 _GET_STATS = 1 << 8 | 5  # NFNL_SUBSYS_CTNETLINK, IPCTNL_MSG_CT_GET_STATS
 
 
@@ -61,4 +63,6 @@ def _set_oom_score(score: int) -> None:
         with open("/proc/self/oom_score_adj", "r+b", buffering=0) as file:
             file.write(b"%d" % score)
     except OSError as error:
+        if int(Path("/proc/self/oom_score_adj").read_text()) <= _CRITICAL_POD:
+            return
         log.warning("cannot set the OOM score to %d (%s): it needs CAP_SYS_RESOURCE", score, error.strerror)

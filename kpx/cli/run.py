@@ -35,9 +35,9 @@ def command(settings: Settings) -> None:
 
         return clean_node(settings)
     if settings.init_only:
-        from kpx.daemon.tuning import tune_node
+        from kpx.daemon.tuning import init_node
 
-        return tune_node(settings)
+        return init_node(settings)
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, _stop)

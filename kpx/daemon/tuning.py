@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from kpx.config.settings import Conntrack, Settings
-from kpx.dataplane import netlink, sysctl
+from kpx.dataplane import backends, netlink, sysctl
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +31,12 @@ def tune_node(settings: Settings) -> None:
             buckets = sysctl.read(_PREFIX + "buckets")
             if buckets is not None and buckets < value // 4:
                 sysctl.write(_PREFIX + "buckets", value // 4)
+
+
+def init_node(settings: Settings) -> None:
+    """For --init-only: all that needs full privilege, so that the daemon can run without it."""
+    tune_node(settings)
+    backends.set_sysctls(settings)
 
 
 def _is_higher(limit: int | None, wanted: int) -> bool:

@@ -21,8 +21,12 @@ VARIANTS = {
 }
 
 
+def is_dashboard(each):
+    return "grafana_dashboard" in each["metadata"].get("labels", {})
+
+
 def of_kind(objects, kind):
-    return next(each for each in objects if each["kind"] == kind)
+    return next(each for each in objects if each["kind"] == kind and not is_dashboard(each))
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -33,7 +37,7 @@ def test_the_api_server_accepts_the_manifests_under_strict_validation(net, clust
     text = json.dumps({"apiVersion": "v1", "kind": "List", "items": native})
     done = net.switch.run("kubectl", "create", *options, "--warnings-as-errors", "-f-", stdin=text)
     assert len(done.stdout.split()) == len(native) > 0
-    for config in (each for each in objects if each["kind"] == "ConfigMap"):
+    for config in (each for each in objects if each["kind"] == "ConfigMap" and not is_dashboard(each)):
         assert {name[4:].lower().replace("_", "-") for name in config["data"]} <= BY_FLAG.keys()
 
 
@@ -78,6 +82,8 @@ def test_preflight_runs_on_every_node_with_kpxs_settings_and_shares_no_object_wi
 def test_the_alerts_use_only_metrics_that_kpx_exports(net, proxy):
     (group,) = of_kind(render(["monitoring"]), "PrometheusRule")["spec"]["groups"]
     used = {name for rule in group["rules"] for name in re.findall(r"\b(?:kpx|kubeproxy)_\w+", rule["expr"])}
-    exported = set(re.findall(r"^\w+", net.node.get("127.0.0.1:10249", "/metrics").text, re.MULTILINE))
+    exported = set(
+        re.findall(r"^# TYPE (\w+)", net.node.get("127.0.0.1:10249", "/metrics").text, re.MULTILINE)
+    )
     assert len(used) >= 4
     assert used <= exported

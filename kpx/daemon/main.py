@@ -58,6 +58,7 @@ def run(settings: Settings) -> None:
 
         metrics.families = model.host.families
         metrics.api_requests = client.requests
+        metrics.frontends = reconciler.statuses.counts
         metrics.watch_ages = lambda: {watch.kind: watch.age() for watch in watches}
         if settings.traffic_metrics:
             metrics.traffic = dataplane.traffic

@@ -10,7 +10,17 @@ configMapGenerator:
     behavior: merge
     literals:
       - KPX_METRICS_BIND_ADDRESS=0.0.0.0:10249
+  - name: kpx-dashboard
+    namespace: kube-system
+    files: [kpx.json=dashboard.json]
+    options:
+      disableNameSuffixHash: true
+      labels: {app.kubernetes.io/name: kpx, grafana_dashboard: "1"}
 patches:
+  # kube-prometheus-stack selects by the name of its Helm release. Put yours here: `helm list -A` shows it.
+  - target: {group: monitoring.coreos.com}
+    patch: |
+      - {op: add, path: /metadata/labels/release, value: kube-prometheus-stack}
   - target: {kind: DaemonSet, name: kpx}
     patch: |
       - op: add

@@ -65,11 +65,11 @@ bench bench-quick: setup
 	@scripts/setup-vm
 	$(PY) -m e2e.bench run $(if $(filter bench-quick,$@),--quick) $(ARGS)
 
-# docs/deploy.md describes these and their variables.
+# docs/deploy.md and docs/testing.md describe these and their variables.
 IMAGE ?= localhost/kpx:dev
-MODES ?= nftables ipvs
+MODES ?= nftables $(shell $(SEALED) ipvsadm --list >/dev/null 2>&1 && echo ipvs)
 export IMAGE
-.PHONY: image test-image e2e-kind
+.PHONY: image test-image e2e-kind e2e-kind-long cluster
 
 image:
 	@scripts/build-image
@@ -78,7 +78,14 @@ test-image: setup
 	@BASE=debootstrap scripts/build-image
 	$(SEALED) $(PYTEST) e2e/test_image.py -m image
 
-e2e-kind: setup
+KIND = $(PY) -m e2e.kind --image=$(IMAGE) --prebuilt=$(PREBUILT_IMAGE) --node-image=$(NODE_IMAGE) --test-image=$(TEST_IMAGE)
+
+# One cluster serves every mode.
+e2e-kind e2e-kind-long: setup
 	@scripts/setup-kind $(MODES)
-	@ENGINE=docker scripts/build-image
-	$(PY) -m e2e.kind --image=$(IMAGE) --node-image=$(NODE_IMAGE) --test-image=$(TEST_IMAGE) $(MODES)
+	$(KIND) --released sh -ec 'for mode in $(MODES); do "$$@" --proxy $$mode; done' sh \
+		pytest -q --timeout 1500 e2e/kind -m '$(if $(filter e2e-kind,$@),not )long' $(ARGS)
+
+cluster: setup
+	@scripts/setup-kind $(firstword $(MODES))
+	@$(KIND) python -m e2e.kind.shell $(firstword $(MODES))

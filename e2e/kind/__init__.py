@@ -1,1 +1,1 @@
-"""The same few checks from real pods in a kind cluster, and in the lab. docs/deploy.md says more."""
+"""A real kind cluster, and the tests that need one. docs/testing.md says more."""

@@ -1,0 +1,89 @@
+"""Builds or finds the cluster's images, and saves them as archives. This needs the network, so it runs
+before the seal."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from e2e.kind.cluster import IMAGE, RELEASED_IMAGE, TEST_IMAGE
+from e2e.lab.released import COMMIT
+from e2e.lab.seal import ROOT, LabError
+
+NODE_IMAGE = "localhost/kpx-node:dev"
+KINDS_OWN = "kindest/node:v1.34.3"
+_BUILT_NODE = ROOT / ".tools/kind-node.tar"
+_ROOT = [] if os.geteuid() == 0 else ["sudo"]  # scripts/build-image uses root's buildah store
+
+
+def _succeeds(*argv: str | Path) -> bool:
+    return bool(shutil.which(argv[0])) and subprocess.run(argv, capture_output=True).returncode == 0
+
+
+def _has_docker() -> bool:
+    return _succeeds("docker", "info")
+
+
+def _in_docker(image: str) -> bool:
+    """Whether the machine's Docker has the image, or can pull it."""
+    return _has_docker() and (
+        _succeeds("docker", "image", "inspect", image) or _succeeds("docker", "pull", image)
+    )
+
+
+def save(image: str, archive: Path) -> Path:
+    """`image` is an archive already, or is in Docker's store, in its registries or in buildah's store."""
+    if Path(image).is_file():
+        return Path(image).resolve()
+    archive.unlink(missing_ok=True)
+    if _in_docker(image):
+        subprocess.run(["docker", "save", f"--output={archive}", image], check=True)
+    elif not _succeeds(*_ROOT, "buildah", "push", image, f"docker-archive:{archive}:{image}"):
+        raise LabError(f"the image {image} is not a file, and neither Docker nor buildah has it")
+    return archive
+
+
+def build(image: str, source: Path = ROOT) -> str:
+    """With Docker where it can pull the base, and otherwise with buildah on a base from debootstrap."""
+    default = {"ENGINE": "docker"} if _in_docker("debian:bookworm-slim") else {"BASE": "debootstrap"}
+    print(f"Building {image}", flush=True)
+    environment = default | dict(os.environ) | {"IMAGE": image}
+    subprocess.run([source / "scripts/build-image"], env=environment, stdout=subprocess.DEVNULL, check=True)
+    return image
+
+
+def released(archive: Path) -> Path:
+    """The image of the released commit, which never changes and so is built once."""
+    try:
+        return save(RELEASED_IMAGE, archive)
+    except LabError:
+        with tempfile.TemporaryDirectory() as source:
+            export_released(Path(source))
+            return save(build(RELEASED_IMAGE, Path(source)), archive)
+
+
+def export_released(directory: Path) -> None:
+    """The released commit's files, for its image or its deploy/."""
+    git = ["git", "-c", f"safe.directory={ROOT}", "-C", ROOT]
+    if not _succeeds(*git, "cat-file", "-e", COMMIT):
+        raise LabError(f"this checkout lacks the released commit {COMMIT}: git fetch --unshallow")
+    files = subprocess.check_output([*git, "archive", COMMIT])
+    subprocess.run(["tar", "--extract", "--directory", directory], input=files, check=True)
+
+
+def node(image: str, archive: Path) -> Path:
+    if image or _in_docker(KINDS_OWN):
+        return save(image or KINDS_OWN, archive)
+    subprocess.run([ROOT / "e2e/kind/workarounds/build-node-image", _BUILT_NODE], check=True)
+    return _BUILT_NODE
+
+
+def prepare(directory: Path, kpx: str, node_image: str, test: str, with_released: bool) -> dict[str, Path]:
+    """The archive for each of the names that the cluster uses."""
+    archives = {IMAGE: save(kpx, directory / "kpx.tar")}
+    archives[TEST_IMAGE] = save(test, directory / "test.tar") if test else archives[IMAGE]
+    archives[NODE_IMAGE] = node(node_image, directory / "node.tar")
+    if with_released:
+        archives[RELEASED_IMAGE] = released(directory / "released.tar")
+    return archives

@@ -1,6 +1,7 @@
 """What the planner asks of a back end. Nothing here is a Kubernetes object."""
 
-from collections.abc import Container, Mapping
+from bisect import bisect_left
+from collections.abc import Container, Mapping, Sequence
 from enum import IntEnum, StrEnum
 from typing import Literal, NamedTuple
 
@@ -69,6 +70,16 @@ class Frontend(Struct, frozen=True, gc=False):
     scheduler: Scheduler | None = None  # None is the back end's own default
     serving: tuple[bytes, ...] = ()  # UDP only: targets whose existing flows live on
     health_port: int = 0  # load balancer addresses only: the port that their health checks ask
+    retry: bool = False  # TCP only: hide a refusal, so that the client's next SYN draws another endpoint
+
+    def balances_to(self, target: bytes) -> bool:
+        """Whether one of its pools has the target."""
+        return any(is_among(target, pool.targets) for pool in (self.pool, self.inside_pool) if pool)
+
+
+def is_among(target: bytes, ordered: Sequence[bytes]) -> bool:
+    place = bisect_left(ordered, target)
+    return place < len(ordered) and ordered[place] == target
 
 
 def frontend_for(

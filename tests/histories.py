@@ -43,6 +43,8 @@ def random_service(rng, name):
         affinity=rng.choice([0, 0, 0, 60, 600]),
         scheduler=rng.choices([None, "nonsense", *Scheduler], [24, 2, 4, 8, 4, 1, 4])[0],
         masquerade=rng.choice([None, None, "true"]),
+        eject=rng.choice([None, None, "true", "maybe"]),
+        drain=rng.choice([None, None, None, "10.244.0.2, fd44::3"]),
     )
 
 
@@ -67,6 +69,7 @@ def random_slice(rng, name, large):
         ports=tuple(SlicePort(p[0], p[1], rng.choice([8080, 8081])) for p in PORTS if rng.random() < 0.85),
         endpoints=endpoints,
         weight=rng.choice([None, None, None, None, "0", "25", "lots"]),
+        backup=rng.choice([None, None, None, "true"]),
     )
 
 

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from kpx.frontend import MAX_TARGETS, Pool
 from kpx.kube.objects import Endpoint, ServicePort, Slice
+from kpx.plan.failing import DESCRIPTIONS, DOWN, NONE_FAILING, Failing, Fault
 from kpx.plan.node import NodeView
 
 Scope = Literal["cluster", "local"]
@@ -16,6 +17,7 @@ class Offer(NamedTuple):
     part: Slice
     port: bytes
     weight: int
+    backup: bool = False
 
 
 def offers(port: ServicePort, weighted: Iterable[tuple[Slice, int]]) -> list[Offer]:
@@ -28,81 +30,155 @@ def offers(port: ServicePort, weighted: Iterable[tuple[Slice, int]]) -> list[Off
     ]
 
 
+class Steering(NamedTuple):
+    """What the operator and this node's probes say about endpoints, beyond their slices."""
+
+    drained: frozenset[str | bytes] = frozenset()  # pod names and addresses
+    failing: Failing = NONE_FAILING
+    ejects: bool = False
+
+
+UNSTEERED = Steering()
+_NO_TARGETS: frozenset[bytes] = frozenset()
+
+
+def _is_usable(endpoint: Endpoint) -> bool:
+    return endpoint.ready or (endpoint.serving and endpoint.terminating)
+
+
 class Candidates:
     """The distinct targets on offer, and the pools that they make."""
 
-    __slots__ = ("_node", "_open", "endpoints", "weights")
+    __slots__ = ("_backups", "_faults", "_node", "_open", "_steering", "endpoints", "weights")
 
-    def __init__(self, offered: Sequence[Offer], node: NodeView) -> None:
-        self._node = node
-        self.endpoints = {e.address + port: e for part, port, _ in offered for e in part.endpoints}
-        self.weights: dict[bytes, int] | None = None
-        weights = {offer.weight for offer in offered}
-        if (
-            len(weights) > 1
-            or 0 in weights
-            or len(self.endpoints) != sum([len(o.part.endpoints) for o in offered])
-        ):
-            self._choose_copies(offered)
+    def __init__(self, offered: Sequence[Offer], node: NodeView, steering: Steering = UNSTEERED) -> None:
+        self._node, self._steering = node, steering
+        self._faults = steering.failing if steering.ejects else NONE_FAILING  # those that are acted on
+        self.endpoints = {e.address + port: e for part, port, _, _ in offered for e in part.endpoints}
         self._open = self.endpoints
-        if self.weights and 0 in weights:
-            self._open = {t: e for t, e in self.endpoints.items() if self.weights[t]}
+        self.weights: dict[bytes, int] | None = None
+        self._backups = _NO_TARGETS
+        listed, plain = 0, True
+        for part, _, weight, backup in offered:
+            listed += len(part.endpoints)
+            plain = plain and weight == offered[0].weight and weight > 0 and not backup
+        if not plain or listed != len(self.endpoints):
+            self._choose_copies(offered)
+        if drained := steering.drained:
+            self._open = {
+                t: e for t, e in self._open.items() if not (e.pod in drained or e.address in drained)
+            }
 
     def _choose_copies(self, offered: Sequence[Offer]) -> None:
-        """Of two copies take the local one, then the healthier: never the one that happened to come first."""
-        best: dict[bytes, tuple[tuple[object, ...], Endpoint, int]] = {}
-        for part, port, weight in offered:
-            for e in part.endpoints:
-                rank = (e.node == self._node.name, e.ready, e.serving, weight, e.terminating, part.id)
-                target = e.address + port
-                if target not in best or rank > best[target][0]:
-                    best[target] = (rank, e, weight)
-        self.endpoints = {target: e for target, (_, e, _) in best.items()}
-        self.weights = {target: weight for target, (_, _, weight) in best.items()}
+        """Of two copies take the healthier, then the local one: a dead pod's address may have been reused."""
+        name = self._node.name
+
+        def rank(e: Endpoint, offer: Offer) -> tuple[object, ...]:
+            health = e.ready, _is_usable(e), e.serving
+            return health, e.node == name, not offer.backup, offer.weight, e.terminating, offer.part.id
+
+        endpoints: dict[bytes, Endpoint] = {}
+        origins: dict[bytes, Offer] = {}
+        for offer in offered:
+            for e in offer.part.endpoints:
+                target = e.address + offer.port
+                if target not in origins or rank(e, offer) > rank(endpoints[target], origins[target]):
+                    endpoints[target], origins[target] = e, offer
+        self.endpoints = self._open = endpoints
+        self.weights = {target: offer.weight for target, offer in origins.items()}
+        self._backups = frozenset([target for target, offer in origins.items() if offer.backup])
+        if not all(self.weights.values()):
+            self._open = {t: e for t, e in endpoints.items() if self.weights[t]}
 
     def pool(self, scope: Scope) -> Pool:
-        among = self._among(scope)
-        chosen = [t for t, e in among.items() if e.ready]
-        if not chosen:
-            chosen = [t for t, e in among.items() if e.serving and e.terminating]
-        elif scope == "cluster":
+        chosen = self._preferred(scope)
+        if scope == "cluster" and chosen and self.endpoints[chosen[0]].ready:
             chosen = self._hinted(chosen)[0]
         chosen.sort()
         targets = tuple(chosen[:MAX_TARGETS])
         weights = tuple([self.weights[t] for t in targets]) if self.weights else ()
         return Pool(scope, targets, weights if len(set(weights)) > 1 else None)
 
+    def _preferred(self, scope: Scope) -> list[bytes]:
+        """Working before failing, then ready before terminating, then primary before backup."""
+        among, faults, backups = self._among(scope), self._faults, self._backups
+        if scope == "local" and backups and backups.isdisjoint(self._preferred("cluster")):
+            # A standby must not get traffic just because its primary is on another node.
+            among = {t: e for t, e in among.items() if t not in backups}
+        if faults:
+            among = (
+                {t: e for t, e in among.items() if t not in faults and _is_usable(e)}
+                or {t: e for t, e in among.items() if faults.get(t) == "recovering" and _is_usable(e)}
+                or among
+            )
+        chosen = [t for t, e in among.items() if e.ready]
+        if not chosen:
+            chosen = [t for t, e in among.items() if e.serving and e.terminating]
+        if backups:
+            return [t for t in chosen if t not in backups] or chosen
+        return chosen
+
     def serving(self) -> tuple[bytes, ...]:
         return tuple(sorted([t for t, e in self.endpoints.items() if e.ready or e.serving]))
 
     def local_ready(self) -> set[bytes]:
-        return {e.address for e in self._among("local").values() if e.ready}
+        return {target[:-2] for target in self._preferred("local") if self.endpoints[target].ready}
+
+    def down(self) -> set[bytes]:
+        """The addresses that are routed around, or would be if another worked."""
+        return {t[:-2] for t, fault in self.failing().items() if fault in DOWN} if self._faults else set()
+
+    def working(self, scope: Scope) -> int:
+        """How many could take a connection if others failed, backups and those in other zones included."""
+        faults = self._faults
+        return len([t for t, e in self._among(scope).items() if _is_usable(e) and faults.get(t) not in DOWN])
+
+    def failing(self) -> dict[bytes, Fault]:
+        """The failing targets that would otherwise be usable."""
+        faults = self._steering.failing
+        return {t: faults[t] for t, e in self._open.items() if t in faults and _is_usable(e)}
+
+    def all_drained(self) -> bool:
+        """Whether kpx/drain names every endpoint that would otherwise be usable."""
+        drained, usable = self._steering.drained, list(filter(_is_usable, self.endpoints.values()))
+        return bool(usable) and all(e.pod in drained or e.address in drained for e in usable)
 
     def reasons(self, scope: Scope) -> dict[bytes, str]:
         """For every target, why it is in that pool or is not."""
-        used = set(self.pool(scope).targets)
-        ready = [t for t, e in self._among(scope).items() if e.ready]
-        hinted, hint = self._hinted(ready) if ready and scope == "cluster" else (ready, "")
-        eligible = set(hinted)
+        used, preferred = set(self.pool(scope).targets), self._preferred(scope)
+        is_ready = bool(preferred) and self.endpoints[preferred[0]].ready
+        hinted, hint = self._hinted(preferred) if is_ready and scope == "cluster" else (preferred, "")
+        unhinted, eligible, failing = set(preferred).difference(hinted), set(hinted), self.failing()
 
-        def reason(target: bytes, e: Endpoint) -> str:
-            if target in used:
-                if not e.ready:
-                    return "terminating but serving, and none is ready"
-                return f"ready, and hinted for {hint}" if hint else "ready"
+        def why_used(target: bytes, e: Endpoint) -> str:
+            if fault := failing.get(target):
+                kept = "no other endpoint works" if self._faults else "ejection is off"
+                return f"failing: it {DESCRIPTIONS[fault]}, but {kept}"
+            if target in self._backups:
+                return "a backup, and no other endpoint is usable"
+            if not e.ready:
+                return "terminating but serving, and none is ready"
+            return f"ready, and hinted for {hint}" if hint else "ready"
+
+        def why_not(target: bytes, e: Endpoint) -> str:
             if target not in self._open:
-                return "weight 0: draining"
+                weightless = self.weights and not self.weights[target]
+                return "weight 0: draining" if weightless else "listed in kpx/drain"
             if scope == "local" and e.node != self._node.name:
                 return f"the policy is Local, and it is on {f'node {e.node}' if e.node else 'no node'}"
-            if e.ready and target not in eligible:
+            if self._faults and target in failing:
+                return f"ejected: it {DESCRIPTIONS[failing[target]]}"
+            if target in unhinted:
                 return f"not hinted for {hint}"
-            if e.ready or (e.serving and e.terminating and not ready):
+            if target in eligible:
                 return f"past the limit of {MAX_TARGETS:,} endpoints"
+            if target in self._backups and _is_usable(e):
+                return "a backup, and another endpoint is usable"
             if e.terminating:
                 return "terminating, and others are ready" if e.serving else "terminating and not serving"
             return "not ready"
 
-        return {target: reason(target, e) for target, e in self.endpoints.items()}
+        return {t: (why_used if t in used else why_not)(t, e) for t, e in self.endpoints.items()}
 
     def _among(self, scope: Scope) -> dict[bytes, Endpoint]:
         if scope == "cluster":

@@ -8,6 +8,7 @@ from kpx.config.settings import Mode, Settings
 from kpx.frontend import NodeRules, PodMatch, Scheduler
 from kpx.kube.objects import Node
 from kpx.net import ANY, FAMILIES, Cidr, Family, family_of, is_link_local, is_loopback, outermost
+from kpx.plan.findings import Finding
 
 UNSUPPORTED: dict[Mode, Scheduler] = {"nftables": Scheduler.LEAST_CONNECTIONS, "ipvs": Scheduler.RANDOM}
 _LOCALHOST = bytes((127, 0, 0, 1))
@@ -33,6 +34,7 @@ class NodeView(Struct, frozen=True):
     proxy_name: str = ""
     scheduler: Scheduler | None = None
     external_ips: bool = True
+    eject: bool = False
 
 
 def primary_addresses(settings: Settings, node: Node | None, host: Host) -> tuple[bytes, ...]:
@@ -54,7 +56,17 @@ def node_view(settings: Settings, node: Node | None, host: Host) -> NodeView:
         proxy_name=settings.service_proxy_name,
         scheduler=None if settings.scheduler == UNSUPPORTED[settings.mode] else settings.scheduler,
         external_ips=settings.external_ips,
+        eject=settings.eject_failing_endpoints,
     )
+
+
+def node_not_found(name: str) -> Finding:
+    cause = (
+        "kpx finds no Node of this name. Unless endpoints carry it as their nodeName, "
+        "Services with a Local policy drop their traffic here."
+    )
+    fix = "Set --hostname-override to the name that `kubectl get nodes` shows for this node."
+    return Finding("node-not-found", "error", "Node", name, "", None, cause, fix)
 
 
 def node_rules(settings: Settings, node: Node | None, host: Host, service_cidrs: Iterable[Cidr]) -> NodeRules:

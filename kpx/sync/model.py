@@ -1,23 +1,34 @@
 """The desired state of the node, kept current by planning only the Services that changed."""
 
 import logging
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from kpx.config.settings import Settings
 from kpx.frontend import Frontend, HealthCheck, Key, NodeRules
-from kpx.kube.objects import Snapshot
+from kpx.kube.objects import ServicePort, Snapshot
+from kpx.net import Family
 from kpx.plan import claims
+from kpx.plan.endpoints import Candidates
+from kpx.plan.failing import NONE_FAILING, Failing, Fault
 from kpx.plan.findings import Finding, about, unusable
 from kpx.plan.node import Host, NodeView, node_rules, node_view
-from kpx.plan.service import Plan, plan_service
+from kpx.plan.service import Plan, candidates, plan_service
 from kpx.sync.leaving import Leaving
 from kpx.sync.store import Store
 
 log = logging.getLogger(__name__)
 
 _NOTHING = Plan()
+
+
+class EndpointChange(NamedTuple):
+    service: str
+    target: bytes
+    state: Literal["failing", "ejected", "restored"]
+    fault: Fault | None  # None once it is restored
 
 
 class Delta(Struct):
@@ -28,6 +39,7 @@ class Delta(Struct):
     raised: list[Finding] = []
     cleared: list[Finding] = []
     handed_over: list[Key] = []  # gone to another proxy, so their flows are still good
+    endpoints: list[EndpointChange] = []
 
 
 class Model:
@@ -40,6 +52,10 @@ class Model:
         self.plans: dict[str, Plan] = {}
         self.frontends: dict[Key, Frontend] = {}  # the winning claim to each key
         self.process_findings: tuple[Finding, ...] = ()  # about the running kpx itself
+        self.failing: dict[str, Failing] = {}  # by Service; a value is replaced, never changed
+        self.ejecting: set[str] = set()  # the Services that route around failing endpoints
+        self.expects_node = False  # files need not have a Node, but a daemon's cluster must
+        self._endpoint_states: dict[str, dict[bytes, EndpointChange]] = {}
         self._claims: dict[Key, tuple[Frontend, ...]] = {}
         self._findings: dict[str | Key | None, tuple[Finding, ...]] = {}  # by Service, key, or neither
         self._api_keys: frozenset[Key] = frozenset()
@@ -55,6 +71,23 @@ class Model:
 
     def findings(self) -> list[Finding]:
         return [finding for group in list(self._findings.values()) for finding in group]
+
+    def set_failing(self, service: str, failing: Failing) -> None:
+        """The next `plan` takes these as all the failing endpoints of the Service."""
+        if failing:
+            self.failing[service] = failing
+        else:
+            self.failing.pop(service, None)
+        self.store.touched.add(service)
+
+    def failing_counts(self) -> tuple[int, int]:
+        """How many endpoints are failing, and how many of those are ejected. For any thread."""
+        states = [c.state for changes in list(self._endpoint_states.values()) for c in changes.values()]
+        return len(states), states.count("ejected")
+
+    def candidates(self, service: str, port: ServicePort, family: Family) -> Candidates:
+        store, failing = self.store, self.failing.get(service, NONE_FAILING)
+        return candidates(port, family, store.slices_of(service), self.view, store.services[service], failing)
 
     @property
     def would_cut_api(self) -> bool:
@@ -73,7 +106,10 @@ class Model:
             self._plan_service(name, keys, delta)
         for key in keys:
             self._settle(key, delta)
-        self._note(None, (*map(unusable, self.store.unusable.values()), *self.process_findings), delta)
+        general = [*map(unusable, self.store.unusable.values()), *self.process_findings]
+        if self.expects_node and not self.store.node:
+            general.append(node_not_found(self.settings.node_name))
+        self._note(None, tuple(general), delta)
         return delta
 
     def _follow_node(self) -> set[Key]:
@@ -93,12 +129,13 @@ class Model:
         return set(before ^ self._api_keys)
 
     def _plan_service(self, name: str, keys: set[Key], delta: Delta) -> None:
-        old, new = self.plans.pop(name, _NOTHING), _NOTHING
+        old, new = self.plans.get(name, _NOTHING), _NOTHING
         service = self.store.services.get(name)
         leaving = self._leaving.as_ours(name, service, served=bool(old.frontends))
         if service:
             try:
-                new = plan_service(leaving or service, self.store.slices_of(name), self.view)
+                failing = self.failing.get(name, NONE_FAILING)
+                new = plan_service(leaving or service, self.store.slices_of(name), self.view, failing)
             except Exception as error:  # one Service must not block the others
                 log.exception("Planning Service %s failed", name)
                 cause = f"kpx failed on it ({error!r}), so its rules stay as they were."
@@ -109,15 +146,38 @@ class Model:
             elif self.view.proxy_name and service.proxy_name is None:
                 delta.handed_over += [frontend.key for frontend in old.frontends]
             self.plans[name] = new
+        else:
+            self.plans.pop(name, None)
+        claimed = self._claims
         for frontend in old.frontends:
-            self._claims[frontend.key] = tuple([f for f in self._claims[frontend.key] if f.service != name])
-            keys.add(frontend.key)
+            rest = claimed[key := frontend.key]
+            claimed[key] = tuple([f for f in rest if f.service != name]) if len(rest) > 1 else ()
+            keys.add(key)
         for frontend in new.frontends:
-            self._claims[frontend.key] = (*self._claims.get(frontend.key, ()), frontend)
-            keys.add(frontend.key)
+            key = frontend.key
+            claimed[key] = (*claimed.get(key, ()), frontend)
+            keys.add(key)
+        if old.ejects != new.ejects:
+            self.ejecting ^= {name}
+        if name in self.failing or name in self._endpoint_states:
+            self._follow_endpoints(name, new, delta)
         if old.health != new.health:
             delta.health[name] = new.health
         self._note(name, new.findings, delta)
+
+    def _follow_endpoints(self, name: str, plan: Plan, delta: Delta) -> None:
+        failing = self.failing.get(name, NONE_FAILING) if name in self.plans else NONE_FAILING
+        before = self._endpoint_states.pop(name, {})
+        now = {
+            target: EndpointChange(name, target, "ejected" if target in plan.ejected else "failing", fault)
+            for target, fault in failing.items()
+            if target not in plan.unused
+        }
+        delta.endpoints += [c for t, c in now.items() if t not in before or before[t].state != c.state]
+        if name in self.plans:
+            delta.endpoints += [EndpointChange(name, t, "restored", None) for t in before if t not in failing]
+        if now:
+            self._endpoint_states[name] = now
 
     def _settle(self, key: Key, delta: Delta) -> None:
         claimants = self._claims.get(key, ())
@@ -138,7 +198,8 @@ class Model:
         if len(claimants) > 1:
             winner, *losers = sorted(claimants, key=lambda f: claims.precedence(f, services[f.service]))
             findings += [claims.lost_claim(f, services[f.service], winner) for f in losers]
-        self._note(key, tuple(findings), delta)
+        if findings or key in self._findings:
+            self._note(key, tuple(findings), delta)
         if winner != old:
             delta.frontends[key] = winner
         if winner:

@@ -48,9 +48,22 @@ def test_conditions_and_hints_choose_the_pool(endpoints, expected):
     assert chosen(part(*endpoints)) == expected
 
 
-def test_the_local_copy_of_an_endpoint_decides_in_either_order():
-    remote, local = part(pod(1, node="n2"), pod(2)), part(pod(1, node="n1", ready=False), name="shop/web-2")
-    assert chosen(remote, local) == chosen(local, remote) == [2]
+@pytest.mark.parametrize(
+    ("here", "there", "winner"),
+    [
+        ({"ready": False, "serving": False, "terminating": True}, {}, "n2"),
+        ({"ready": False, "terminating": True}, {}, "n2"),
+        ({"ready": False, "serving": False}, {"ready": False, "terminating": True}, "n2"),
+        ({"ready": False}, {"ready": False, "terminating": True}, "n2"),
+        ({}, {"ready": False}, "n1"),
+        ({}, {}, "n1"),
+    ],
+)
+def test_the_healthier_copy_of_an_address_wins_and_then_the_local_one(here, there, winner):
+    local, remote = part(pod(1, node="n1", **here)), part(pod(1, node="n2", **there), name="shop/web-2")
+    for slices in ([local, remote], [remote, local]):
+        assert chosen(*slices) == [1]
+        assert chosen(*slices, service=replace(WEB, internal_local=True)) == [1] * (winner == "n1")
 
 
 def test_weight_0_leaves_the_pool_but_keeps_its_udp_flows():

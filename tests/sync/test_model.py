@@ -11,6 +11,7 @@ from kpx.kube.objects import (
     Changed,
     Endpoint,
     Listed,
+    Node,
     Service,
     ServicePort,
     Slice,
@@ -143,3 +144,31 @@ def test_changes_and_health_answers_wait_until_the_kernel_has_taken_them():
     kernel.refuses = ""
     assert reconciler.commit(retry_refused=True).health["shop/a"].local_endpoints == {4: 1}
     assert (kernel.held, reconciler.statuses.refused) == (model.frontends, {})
+
+
+def test_a_daemon_whose_node_is_missing_has_a_finding_until_it_appears():
+    model = Model(SETTINGS, Store(), Host())
+    assert not model.plan().raised
+    model.expects_node = True
+    assert [(f.code, f.id) for f in model.plan().raised] == [("node-not-found", "n1")]
+    model.store.absorb(Changed("Node", "n1", Node("n1")))
+    assert [f.code for f in model.plan().cleared] == ["node-not-found"]
+
+
+def test_failing_endpoints_replan_their_service_and_each_change_of_state_is_reported():
+    snapshot = Snapshot(
+        [service("shop/a", 1, eject="true"), service("shop/b", 2)], [endpoints("shop/a", 1, 2)]
+    )
+    model = Model.of(SETTINGS, snapshot, Host())
+    one, two = (make_target(bytes((10, 0, 0, n)), 6443) for n in (1, 2))
+    assert model.ejecting == {"shop/a"}
+    for failing, changes, counts in [
+        ({one: "refused"}, [(one, "ejected")], (1, 1)),
+        ({one: "refused", two: "silent"}, [(one, "failing"), (two, "failing")], (2, 0)),
+        ({}, [(one, "restored"), (two, "restored")], (0, 0)),
+    ]:
+        model.set_failing("shop/a", failing)
+        delta = model.plan()
+        assert [(change.target, change.state) for change in delta.endpoints] == changes
+        assert [frontend.service for frontend in delta.frontends.values()] == ["shop/a"]
+        assert model.failing_counts() == counts

@@ -47,6 +47,7 @@ def run(settings: Settings) -> None:
 
         addresses = AddressWatch()  # before the first look, so that no change falls in between
         model = Model(settings, Store(), local_host())
+        model.expects_node = True
         health, metrics = Health(settings.sync_period), Metrics()
         server, events = Server(settings, health, metrics), EventWriter(client, settings.node_name)
         flows = FlowCleaner(metrics.conntrack_cleaned)
@@ -76,6 +77,7 @@ def run(settings: Settings) -> None:
         threads.start("iptables keeper", iptables.run, finite=True)
         threads.start("address watch", follow_addresses)
         threads.start("conntrack cleaner", flows.run)
+        threads.start("handshake cleaner", flows.run_handshakes)
         threads.start("Event writer", events.run)
         loop.on_live = partial(threads.start, "takeover", partial(take_over, settings), finite=True)
         name_differences(settings, model.host)

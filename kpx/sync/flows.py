@@ -1,18 +1,62 @@
-"""Cleans up UDP flows after a commit, away from the path that updates take."""
+"""Cleans up UDP flows and unanswered TCP handshakes after a commit, away from the path that updates take."""
 
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
-from kpx.dataplane.conntrack import sweep
+from tenacity import RetryCallState, retry, retry_if_exception_type, wait_exponential
+
+from kpx.dataplane.conntrack import sweep, sweep_handshakes
 from kpx.errors import KpxError
 from kpx.frontend import Frontend, Key
-from kpx.net import FAMILIES, UDP, Family
+from kpx.net import FAMILIES, TCP, UDP, Family
 
 log = logging.getLogger(__name__)
 
-_RETRY_SECONDS = 5
+# An endpoint that has left its pool may well be alive, and gets this long to answer a SYN in flight.
+_ANSWER_SECONDS = 0.05
+# A sweep walks the kernel's whole table. Under churn it rests in proportion, but less than a SYN's retry.
+_REST_RATIO, _LONGEST_REST = 9, 0.5
+
+
+def _log_failure(state: RetryCallState) -> None:
+    log.error("%s; stale flows remain until it works", state.outcome and state.outcome.exception())
+
+
+_until_it_works = retry(
+    retry=retry_if_exception_type(KpxError), wait=wait_exponential(max=30), before_sleep=_log_failure
+)
+
+
+class _Due:
+    """The keys whose flows are still to be checked."""
+
+    def __init__(self) -> None:
+        self._keys: set[Key] = set()
+        self._wake = threading.Condition()
+
+    def add(self, keys: list[Key]) -> None:
+        if keys:
+            with self._wake:
+                self._keys.update(keys)
+                self._wake.notify()
+
+    def wait(self) -> None:
+        with self._wake:
+            self._wake.wait_for(lambda: self._keys)
+
+    @contextmanager
+    def taken(self) -> Iterator[dict[Family, list[Key]]]:
+        """They are due again if the block fails."""
+        with self._wake:
+            keys, self._keys = self._keys, set()
+        try:
+            yield {f: own for f in FAMILIES if (own := [key for key in keys if key.family == f])}
+        except KpxError:
+            self.add(list(keys))
+            raise
 
 
 class FlowCleaner:
@@ -20,19 +64,16 @@ class FlowCleaner:
         self._on_sweep = on_sweep
         self._live: dict[Key, Frontend] = {}
         self._node: frozenset[bytes] = frozenset()
-        self._due: set[Key] = set()
+        self._flows, self._handshakes = _Due(), _Due()
         self._handed_over: set[Key] = set()
-        self._wake = threading.Condition()
 
     def hand_over(self, keys: Iterable[Key]) -> None:
         """Another proxy serves these now, so their flows stay when their removal is committed."""
-        self._handed_over.update(key for key in keys if key.protocol == UDP)
+        self._handed_over.update(keys)
 
     def committed(self, changes: Iterable[tuple[Key, Frontend | None]]) -> None:
         due = []
         for key, frontend in changes:
-            if key.protocol != UDP:
-                continue
             old = self._live.get(key)
             if frontend:
                 self._live[key] = frontend
@@ -42,41 +83,60 @@ class FlowCleaner:
                 self._handed_over.remove(key)
                 if not frontend:
                     continue
-            if not (old and frontend and old.serving == frontend.serving):
+            if not (old and frontend) or _lost_a_target(old, frontend):
                 due.append(key)
         self._add(due)
 
     def check_all(self, node_port_addresses: Iterable[bytes], former: Iterable[Key] = ()) -> None:
         """Flows may have begun while the rules were missing, or lead to frontends that went meanwhile."""
         self._node = frozenset(node_port_addresses)
-        self._add([*self._live, *(key for key in former if key.protocol == UDP)])
+        self._add([*self._live, *former])
 
     def _add(self, keys: list[Key]) -> None:
-        if keys:
-            with self._wake:
-                self._due.update(keys)
-                self._wake.notify()
+        self._flows.add([key for key in keys if key.protocol == UDP])
+        self._handshakes.add([key for key in keys if key.protocol == TCP])
 
     def clean(self) -> None:
-        with self._wake:
-            due, self._due = self._due, set()
-        try:
-            for family in FAMILIES:
-                if keys := [key for key in due if key.family == family]:
-                    began = time.monotonic()
-                    deleted = sweep(family, keys, self._live, self._node)
-                    if self._on_sweep:
-                        self._on_sweep(family, deleted, time.monotonic() - began)
-        except KpxError:
-            self._add(list(due))
-            raise
+        """For a run that has no threads."""
+        self._clean_flows()
+        self._clean_handshakes()
+
+    def _clean_flows(self) -> None:
+        with self._flows.taken() as due:
+            for family, keys in due.items():
+                began = time.monotonic()
+                deleted = sweep(family, keys, self._live, self._node)
+                if self._on_sweep:
+                    self._on_sweep(family, deleted, time.monotonic() - began)
+
+    def _clean_handshakes(self) -> float:
+        """Returns the seconds that the sweep took."""
+        with self._handshakes.taken() as due:
+            time.sleep(_ANSWER_SECONDS if due else 0)
+            began = time.monotonic()
+            for family, keys in due.items():
+                if deleted := sweep_handshakes(family, keys, self._live, self._node):
+                    log.debug("ended %d unanswered IPv%d handshakes", deleted, family)
+            return time.monotonic() - began
 
     def run(self) -> None:
         while True:
-            with self._wake:
-                self._wake.wait_for(lambda: self._due)
-            try:
-                self.clean()
-            except KpxError as error:
-                log.error("%s; stale UDP flows remain until it works", error)
-                time.sleep(_RETRY_SECONDS)
+            self._flows.wait()
+            _until_it_works(self._clean_flows)()
+
+    def run_handshakes(self) -> None:
+        """On a thread of its own, because a client's next SYN does not wait for a long UDP sweep."""
+        while True:
+            self._handshakes.wait()
+            took = _until_it_works(self._clean_handshakes)()
+            time.sleep(min(took * _REST_RATIO, _LONGEST_REST))
+
+
+def _lost_a_target(old: Frontend, new: Frontend) -> bool:
+    """If not, no flow has become stale: a packet that is refused or dropped leaves no conntrack entry."""
+    if new.key.protocol == UDP:
+        return old.serving != new.serving and not set(new.serving).issuperset(old.serving)
+    if old.pool == new.pool and old.inside_pool == new.inside_pool:
+        return False
+    kept = {*new.pool.targets, *(new.inside_pool or new.pool).targets}
+    return not (kept.issuperset(old.pool.targets) and kept.issuperset((old.inside_pool or old.pool).targets))

@@ -1,0 +1,48 @@
+import pytest
+
+from kpx.dataplane.netlink import NetlinkError
+from kpx.frontend import Frontend, Key, Kind, Pool
+from kpx.net import TCP, UDP
+from kpx.sync.flows import FlowCleaner
+
+
+def frontend(protocol, *numbers):
+    targets = tuple(bytes((10, 0, 0, n, 0, 53)) for n in numbers)
+    key, serving = Key(bytes((10, 96, 0, 1)), protocol, 53), targets if protocol == UDP else ()
+    return Frontend(key, Kind.ClusterIP, "shop/dns", "", Pool("cluster", targets), serving=serving)
+
+
+@pytest.fixture
+def swept(monkeypatch):
+    keys = []
+    for name in ("sweep", "sweep_handshakes"):
+        monkeypatch.setattr(f"kpx.sync.flows.{name}", lambda _, due, *rest: keys.extend(due) or 0)
+    return keys
+
+
+@pytest.mark.parametrize("protocol", [UDP, TCP])
+@pytest.mark.parametrize(
+    ("before", "after", "sweeps"),
+    [((1,), (1, 2), False), ((), (1,), False), ((1, 2), (1,), True), ((1,), (2,), True), ((1,), None, True)],
+)
+def test_only_a_change_that_can_leave_a_flow_stale_sweeps(swept, protocol, before, after, sweeps):
+    cleaner, old = FlowCleaner(), frontend(protocol, *before)
+    cleaner.committed([(old.key, old)])
+    cleaner.clean()
+    assert swept == [old.key]  # flows may be older than the Service
+    cleaner.committed([(old.key, after and frontend(protocol, *after))])
+    cleaner.clean()
+    assert swept[1:] == [old.key] * sweeps
+
+
+def test_a_sweep_that_fails_is_due_again(swept, monkeypatch):
+    def refuse(*_):
+        raise NetlinkError(105, "clean up conntrack")
+
+    cleaner, new = FlowCleaner(), frontend(UDP, 1)
+    cleaner.committed([(new.key, new)])
+    with monkeypatch.context() as patch, pytest.raises(NetlinkError):
+        patch.setattr("kpx.sync.flows.sweep", refuse)
+        cleaner.clean()
+    cleaner.clean()
+    assert swept == [new.key]

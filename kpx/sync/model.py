@@ -14,7 +14,7 @@ from kpx.plan import claims
 from kpx.plan.endpoints import Candidates
 from kpx.plan.failing import NONE_FAILING, Failing, Fault
 from kpx.plan.findings import Finding, about, unusable
-from kpx.plan.node import Host, NodeView, node_rules, node_view
+from kpx.plan.node import Host, NodeView, node_not_found, node_rules, node_view
 from kpx.plan.service import Plan, candidates, plan_service
 from kpx.sync.leaving import Leaving
 from kpx.sync.store import Store

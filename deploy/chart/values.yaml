@@ -18,6 +18,8 @@ flags: {}
 ipvs: false
 # Metrics on every address, a PodMonitor, alerts and a dashboard, for the Prometheus operator.
 monitoring: false
+# kube-prometheus-stack selects them by the name of its Helm release: `helm list -A` shows yours.
+prometheusRelease: kube-prometheus-stack
 # Take kube-proxy's settings from kubeadm's ConfigMap, the mode and the metrics address too.
 kubeadm: false
 # Remove kube-proxy's rules from a node once kpx's are live there and kube-proxy has stopped.

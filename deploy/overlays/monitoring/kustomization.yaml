@@ -2,20 +2,13 @@
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 resources:
-  - podmonitor.yaml
-  - alerts.yaml
+  - ../../chart/monitoring
 configMapGenerator:
   - name: kpx
     namespace: kube-system
     behavior: merge
     literals:
       - KPX_METRICS_BIND_ADDRESS=0.0.0.0:10249
-  - name: kpx-dashboard
-    namespace: kube-system
-    files: [kpx.json=dashboard.json]
-    options:
-      disableNameSuffixHash: true
-      labels: {app.kubernetes.io/name: kpx, grafana_dashboard: "1"}
 patches:
   # kube-prometheus-stack selects by the name of its Helm release. Put yours here: `helm list -A` shows it.
   - target: {group: monitoring.coreos.com}

@@ -97,8 +97,9 @@ def test_a_service_with_no_cluster_ip_yet_is_reported_and_skipped(net, sync):
     assert answer(net).host == "pod1"
 
 
-def test_a_dry_run_needs_no_privilege_and_prints_the_rules(node, sync):
+def test_a_dry_run_needs_no_privilege_and_prints_the_services_and_then_the_rules(node, sync):
     printed = sync(WEB, "--dry-run", under=NO_CAPABILITIES).stdout
+    assert printed.startswith(f"# default/web: ClusterIP {VIP}:80/TCP goes to {PODS[0]}:8080\n")
     assert all(text in printed for text in (*both(VIP), PODS[0], "8080", "masquerade"))
     assert ruleset(node) == ""
 
@@ -142,23 +143,13 @@ def test_cleanup_hands_over_to_another_proxy_without_losing_a_packet(node, sync)
 
 
 @one_mode
-@pytest.mark.parametrize(
-    ("spec", "chain", "outcome"),
-    [
-        ({"annotations": {"kpx/scheduler": "round-robin"}}, "turns", "answered"),
-        ({"sessionAffinity": "ClientIP"}, "affinity", "dropped"),
-    ],
-)
-def test_a_packet_that_a_services_own_chain_misses_is_never_refused(net, sync, spec, chain, outcome):
-    """An emptied chain stands for the instant of a commit, when old rules meet new elements."""
-    sync(deployment.service("web", VIP, *PODS, **spec))
+def test_a_packet_whose_slot_is_gone_still_gets_an_endpoint(net, sync):
+    """A selector that picks past the end stands for the instant at which a pool shrinks."""
+    sync(deployment.service("web", VIP, *PODS))
     for family, address in zip(("ip", "ip6"), both(VIP), strict=True):
-        names = re.findall(
-            rf"chain ({chain}-\S+)", net.node.run("nft", "list", "table", family, "kpx").stdout
-        )
-        net.node.run("nft", ";".join(f"flush chain {family} kpx {name}" for name in names))
-        assert names
-        assert answer(net, address).kind == outcome
+        [name] = re.findall(r"chain (random-\S+)", net.node.run("nft", "list", "table", family, "kpx").stdout)
+        net.node.run("nft", f"add rule {family} kpx {name} meta priority set 2")
+        assert answer(net, address).kind == "answered"
 
 
 @one_mode

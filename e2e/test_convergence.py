@@ -1,12 +1,12 @@
 """Any sequence of changes leaves the kernel as a fresh sync would. nft, ipvsadm and ip are the judges."""
 
-import json
 import random
 import re
 from contextlib import closing
 
 import pytest
 
+from e2e.faults.kernel_state import table_facts
 from e2e.lab.host import Host
 from e2e.lab.wait import IN_VM
 from kpx.config.settings import Settings
@@ -32,42 +32,12 @@ def hosts(request):
         host.close()
 
 
-def canonical(value):
-    """Without handles, generation numbers and the order of elements."""
-    if isinstance(value, dict):
-        if "elem" in value and "name" in value:
-            value = value | {
-                "elem": sorted(map(str, without_large_slots(value["name"], canonical(value["elem"]))))
-            }
-        return {key: canonical(part) for key, part in value.items() if key not in ("handle", "comment")}
-    if isinstance(value, list):
-        return [canonical(part) for part in value]
-    return re.sub(r"(?<=[a-z0-9])\.[123]$", "", value) if isinstance(value, str) and "-" in value else value
-
-
-def without_large_slots(name, elements):
-    """In a pool of over 256 endpoints each keeps the slot that it got, so only the two sets must agree."""
-    if "-endpoints" not in name:
-        return elements
-    pairs = [(key["concat"], target) for key, target in elements]
-    large = {str(key[:-1]) for key, _ in pairs if key[-1] == 256}
-    return [
-        part
-        for key, target in pairs
-        for part in ((key, (key[:-1], target)) if str(key[:-1]) in large else ((key, target),))
-    ]
-
-
 def kernel_state(host, mode):
-    objects = json.loads(host.run("nft", "-j", "list", "ruleset").stdout)["nftables"]
-    state, rules = [], {}
-    for found in json.loads(re.sub(r'(?<=[a-z])\.[123]"', '"', json.dumps(canonical(objects)))):
-        if rule := found.get("rule"):
-            rules.setdefault((rule["family"], rule["table"], rule["chain"]), []).append(rule["expr"])
-        else:
-            state.append(str(found))
-    state += map(str, rules.items())
+    state = table_facts(host, "ip") + table_facts(host, "ip6")
     if mode == "ipvs":
+        for family in ("ip", "ip6"):
+            listed = host.run("nft", "list", "table", family, "kpx-ipvs").stdout
+            state += [" ".join(words.split()) for words in re.split("[,{}\n]", listed)]
         # A terminating UDP endpoint stays at weight 0 only if it had flows to keep.
         state += [
             line for line in host.run("ipvsadm", "-Sn").stdout.splitlines() if not line.endswith("-w 0")

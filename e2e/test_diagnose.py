@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 from contextlib import ExitStack, suppress
 
@@ -90,7 +91,8 @@ def test_diff_and_explain_name_what_was_changed_behind_kpxs_back(node, by_hand, 
     if proxy_kind == "ipvs":
         node.run("ipvsadm", "-d", "-t", f"{WEB}:80", "-r", "10.244.2.2:8080")
     else:
-        node.run("nft", "flush map ip kpx addr-endpoints.1")
+        tables = node.run("nft", "--terse", "list", "ruleset").stdout
+        node.run("nft", "flush map ip kpx", re.search(r"addr-a-main-addresses\.\d+", tables)[0])
     code, report = ask(node, "diff", "-f", by_hand)
     [row] = report["differences"]
     assert (code, row["service"], row["change"]) == (1, "default/web", "changed")

@@ -148,7 +148,7 @@ class Soak:
         until(lambda: not pending, "the watches to resume")
 
     def hand_edit(self) -> None:
-        self._drift("nft", f"insert rule ip kpx nat-prerouting ip daddr {CANARY} drop")
+        self._drift("nft", f"insert rule ip kpx prerouting ip daddr {CANARY} drop")
 
     def wipe(self) -> None:
         ipvs = self._proxy.kind == "ipvs" and self._random.random() < 0.5

@@ -59,9 +59,13 @@ def test_wiped_rules_are_reloaded_from_memory_without_waiting_for_an_audit(
     "edit",
     [
         pytest.param(f"delete element ip kpx addr-frontends.N {{ {WEB} . tcp . 80 }}", id="element deleted"),
-        pytest.param("add element ip kpx addr-reject.N { 10.96.1.77 . tcp . 80 }", id="element added"),
-        pytest.param(f"insert rule ip kpx nat-prerouting ip daddr {WEB} drop", id="rule added"),
-        pytest.param("flush chain ip kpx nat-output", id="rule deleted"),
+        pytest.param(
+            "add element ip kpx addr-frontends.N { 10.96.1.77 . tcp . 80 : 0:1 }", id="element added"
+        ),
+        pytest.param(f"insert rule ip kpx prerouting ip daddr {WEB} drop", id="rule added"),
+        pytest.param("flush chain ip kpx output", id="rule deleted"),
+        pytest.param("flush chain ip kpx addr-a-main-pinned.N", id="fixed rule deleted"),
+        pytest.param("add element ip kpx cluster-ips.N { 10.96.1.77 }", id="shared element added"),
     ],
 )
 @pytest.mark.slow_in_vm
@@ -85,7 +89,7 @@ def test_an_edit_in_the_middle_of_a_full_load_is_undone(net, faulty, edit):
     faulty.start()
     reaches(net, WEB, A)
     assert not differences(faulty)
-    assert re.search("while it was being loaded|the audit found", faulty.logs())
+    assert re.search("while it was being loaded|programming it again", faulty.logs())
 
 
 @pytest.mark.slow_in_vm

@@ -116,7 +116,7 @@ def test_a_crash_in_libnftables_is_survived_and_health_tells_of_it(net, impatien
     impatient.start()
     with unharmed(net):
         impatient.switch("crash-library")
-        net.node.run("nft", f"insert rule ip kpx nat-prerouting ip daddr {WEB} drop")  # calls for a reload
+        net.node.run("nft", f"insert rule ip kpx prerouting ip daddr {WEB} drop")  # calls for a reload
         until(lambda: "libnftables crashed" in impatient.logs(), "the crash to be logged")
         health_becomes(net, 503)
         impatient.switch("crash-library", "")

@@ -22,12 +22,14 @@ from e2e.faults.deployment import (
     service,
     unharmed,
 )
+from e2e.lab.addresses import twin
 from e2e.lab.probe import TIMEOUT, hold, probe
 from e2e.lab.released import released_source
 from e2e.lab.wait import until
 
 pytestmark = pytest.mark.usefixtures("deployment")
-STICKY = "10.96.1.5"
+STICKY, HASHED = "10.96.1.5", "10.96.1.6"
+PINNED, MAGLEV = ((address, f"[{twin(address)}]") for address in (STICKY, HASHED))
 UDP_TIMEOUT = "net.netfilter.nf_conntrack_udp_timeout"
 
 
@@ -37,12 +39,15 @@ def sticky(cluster):
 
 
 @contextmanager
-def undisturbed(net):
-    """New connections succeed, open TCP and UDP flows stay as they are, and pinned clients stay pinned."""
+def undisturbed(net, steered=PINNED):
+    """New connections succeed, open flows stay as they are, and each client keeps its `steered` endpoints."""
 
     def pins():
-        sources = [f"198.18.0.{n}" for n in range(1, 13)]
-        return [probe(net.client, f"{STICKY}:80", source=s, timeout=10 * TIMEOUT).endpoint for s in sources]
+        return [
+            probe(net.client, f"{to}:80", source=twin(s) if ":" in to else s, timeout=10 * TIMEOUT).endpoint
+            for to in steered
+            for s in (f"198.18.0.{n}" for n in range(1, 13))
+        ]
 
     with unharmed(net), ExitStack() as stack:
         protocols = ["TCP", *["UDP"] * 8]
@@ -120,13 +125,17 @@ def test_a_rollback_to_the_release_and_the_upgrade_from_it_disturb_nothing(net, 
         ruleset = net.node.run("nft", "--terse", "list", "ruleset").stdout
         return set(re.findall(r"^\t((?:set|map|chain) \S+?)(?:\.\d+)? \{", ruleset, re.MULTILINE))
 
+    cluster.apply(*service("hashed", HASHED, A, B, C, annotations={"kpx/scheduler": "maglev"}))
     proxy = start_proxy()
-    with undisturbed(net):
-        ours = names()
-        assert ours
+    ours = names()
+    assert ours
+    # The release cannot read the pins of a later layout. IPVS keeps its own.
+    with undisturbed(net, MAGLEV + PINNED * (proxy.kind == "ipvs")):
         proxy.stop()
         released = start_proxy(env={"PYTHONPATH": str(released_source())})
         assert "kpx 0.1.0 on node" in released.logs()
+        assert "layout=1" in net.node.run("nft", "list", "chain", "ip", "kpx", "about").stdout
+    with undisturbed(net, MAGLEV + PINNED):
         released.stop()
         change_everything(cluster)
         proxy.start()

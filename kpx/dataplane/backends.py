@@ -14,7 +14,7 @@ from kpx.dataplane.nftables.kernel import Kernel
 from kpx.dataplane.nftables.layout import IP, IPVS_TABLE, TABLE, versioned
 from kpx.dataplane.nftables.marker import node_marker, read_marker
 from kpx.dataplane.nftables.messages import Table
-from kpx.dataplane.nftables.writer import delete_tables
+from kpx.dataplane.nftables.staging import delete_tables
 from kpx.frontend import Frontend, NodeRules
 from kpx.net import FAMILIES
 
@@ -22,7 +22,7 @@ from kpx.net import FAMILIES
 def for_reading(settings: Settings, source: Source = "cluster") -> Dataplane:
     """Touches nothing, so it needs no privilege until the kernel is read."""
     if settings.mode == "nftables":
-        return Nftables(source, settings.sync_period)
+        return Nftables(source, settings.sync_period, beside=bool(settings.service_proxy_name))
     from kpx.dataplane.ipvs.backend import Ipvs
 
     return Ipvs(source, settings)

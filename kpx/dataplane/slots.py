@@ -2,9 +2,9 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from functools import lru_cache
 from hashlib import blake2b
 from math import gcd
+from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
@@ -91,8 +91,23 @@ class _Walker(Struct):
     credit: int
 
 
-@lru_cache(maxsize=64)  # a Service's frontends share a table, and an update needs the previous one
+class _Table(list[bytes]):
+    """Unlike a plain list, it can be referred to weakly."""
+
+
+_maglev_tables: WeakValueDictionary[Pool, _Table] = WeakValueDictionary()  # for as long as any is in use
+
+
+def takes_long(scheduler: Scheduler | None, pool: Pool) -> bool:
+    """Whether `table` would have to build a Maglev table."""
+    return scheduler == Scheduler.MAGLEV and is_hashed(scheduler, pool) and pool not in _maglev_tables
+
+
 def _maglev(pool: Pool) -> list[bytes]:
+    return _maglev_tables.get(pool) or _maglev_tables.setdefault(pool, _Table(_build_maglev(pool)))
+
+
+def _build_maglev(pool: Pool) -> list[bytes]:
     """Each target walks the slots in an order that depends only on its address, and claims those still free.
 
     The original algorithm walks on until every turn finds a slot. That balances exactly, but removing one of

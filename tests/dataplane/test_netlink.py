@@ -11,7 +11,7 @@ from kpx.dataplane.netlink import attr, nest
 from kpx.dataplane.nftables import messages
 from kpx.dataplane.nftables.entry import label
 from kpx.dataplane.nftables.kernel import StoredElement, parse_element
-from kpx.dataplane.nftables.layout import pack_key, unpack_key
+from kpx.dataplane.nftables.layout import pack_key, pack_number, unpack_key
 from kpx.dataplane.totals import Totals
 from kpx.frontend import Key
 from kpx.net import PROTOCOLS, UDP
@@ -69,17 +69,22 @@ def test_no_parser_raises_on_garbage(data):
 
 
 @seeded
-@given(keys, st.integers(0, 65535), st.sampled_from(["", "shop/web"]), st.sampled_from(["", "to-a.1"]))
+@given(
+    keys,
+    st.integers(0, 65535),
+    st.sampled_from(["", "shop/web"]),
+    st.sampled_from(["random-2.1", "hash-251.17"]),
+)
 def test_elements_read_back(key, slot, comment, jump):
     packed = pack_key(key, "addr")
-    assert unpack_key(key.family, "addr-frontends", packed) == key
-    found = parse_element(messages.element(packed, jump=jump, comment=comment)[4:])
-    assert found == StoredElement(packed, jump=jump, comment=comment)
-    target = key.address + b"\0P"
-    [element] = messages.slot_elements(packed, [(slot, target)], len(target))
-    assert parse_element(element[4:]) == StoredElement(
-        packed + messages.pack_slot(slot), value=target + b"\0\0"
+    assert unpack_key(key.family, "addr", packed) == key
+    number = pack_number(slot)
+    assert parse_element(messages.element(packed, number, comment)[4:]) == StoredElement(
+        packed, number, "", comment
     )
+    assert parse_element(messages.jump_element(number, jump)[4:]) == StoredElement(number, jump=jump)
+    [element] = messages.address_elements(packed, [(slot, key.address + b"\0P")], len(key.address))
+    assert parse_element(element[4:]) == StoredElement(packed + number, key.address)
 
 
 @seeded

@@ -12,7 +12,6 @@ from kpx.dataplane.ipvs.prepare import check_scheduler, prepare_node, require_ip
 from kpx.dataplane.ipvs.programmer import Programmer
 from kpx.dataplane.ipvs.resources import open_resources
 from kpx.dataplane.nftables.backend import Nftables
-from kpx.dataplane.nftables.writer import live_keys
 from kpx.dataplane.takeover.detect import kube_proxy_uses_ipvs
 from kpx.errors import KpxError
 from kpx.frontend import Frontend, Key, NodeRules, Pool, Traffic
@@ -21,7 +20,9 @@ from kpx.frontend import Frontend, Key, NodeRules, Pool, Traffic
 class Ipvs:
     def __init__(self, source: Source, settings: Settings) -> None:
         self._settings = settings
-        self._nftables = Nftables(source, settings.sync_period, under_ipvs=True)
+        self._nftables = Nftables(
+            source, settings.sync_period, under_ipvs=True, beside=bool(settings.service_proxy_name)
+        )
         self._desired = Desired(settings)
         self._programmer: Programmer | None = None  # it holds sockets, so the first `apply` makes it
         self._meter = views.Meter()
@@ -40,9 +41,7 @@ class Ipvs:
         if self._programmer is None:
             front = self._nftables
             resources = open_resources(self._settings, self._desired, front.kernel)
-            self._programmer = Programmer(
-                self._desired, resources, front.apply, lambda: live_keys(front.kernel)
-            )
+            self._programmer = Programmer(self._desired, resources, front.apply, front.live_keys)
         if self._programmer.stale:
             prepare_node(self._settings.ipvs)
             ensure_link(rules.families)

@@ -10,7 +10,6 @@ from kpx.dataplane.ipvs.prepare import require_ipvs
 from kpx.dataplane.ipvs.programmer import Programmer
 from kpx.dataplane.ipvs.resources import open_resources
 from kpx.dataplane.nftables.backend import Nftables
-from kpx.dataplane.nftables.writer import live_keys
 from kpx.dataplane.takeover.detect import kube_proxy_uses_ipvs
 from kpx.frontend import NodeRules
 
@@ -19,7 +18,7 @@ log = logging.getLogger(__name__)
 
 class Migration(Nftables):
     def __init__(self, source: Source, settings: Settings) -> None:
-        super().__init__(source, settings.sync_period)
+        super().__init__(source, settings.sync_period, beside=bool(settings.service_proxy_name))
         self._ipvs_settings = settings
         self._ipvs: Programmer | None = None
         self._ipvs_done = False
@@ -35,7 +34,7 @@ class Migration(Nftables):
         if self._ipvs is None:
             desired = Desired(self._ipvs_settings)
             resources = open_resources(self._ipvs_settings, desired, self.kernel)
-            self._ipvs = Programmer(desired, resources, super().apply, lambda: live_keys(self.kernel))
+            self._ipvs = Programmer(desired, resources, super().apply, self.live_keys)
         return self._ipvs.apply(rules, changes, deadline)
 
     def tend(self) -> str | None:

@@ -1,49 +1,62 @@
-"""The nftables back end: decides between an update and a full load, and watches for drift."""
+"""The nftables back end: decides between an update and a full load."""
 
-import logging
-import threading
-import time
+import errno
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
+from typing import NamedTuple
 
 from kpx.dataplane import slots
 from kpx.dataplane.interface import Changes, Difference, Outcome, Source, TargetTraffic
 from kpx.dataplane.netlink import NetlinkError
-from kpx.dataplane.nftables import writer
-from kpx.dataplane.nftables.compare import compare_table, rules_digest
+from kpx.dataplane.nftables import load
+from kpx.dataplane.nftables.compare import compare_table
 from kpx.dataplane.nftables.counters import frontend_counts, target_counts
-from kpx.dataplane.nftables.edit import Applied, Edit
-from kpx.dataplane.nftables.entry import Describer, node_elements
+from kpx.dataplane.nftables.drift import Drift
 from kpx.dataplane.nftables.kernel import Kernel
-from kpx.dataplane.nftables.layout import LAYOUT_VERSION, TABLE, versioned
+from kpx.dataplane.nftables.layout import EARLY_CHAINS, LAYOUT_VERSION, TABLE
 from kpx.dataplane.nftables.library import find_binding
-from kpx.dataplane.nftables.marker import Marker, seal
+from kpx.dataplane.nftables.marker import Marker, rules_digest
 from kpx.dataplane.nftables.messages import Table
-from kpx.dataplane.nftables.monitor import Monitor
+from kpx.dataplane.nftables.precedence import Precedence
 from kpx.dataplane.nftables.render import render
 from kpx.dataplane.nftables.skeleton import Skeleton
+from kpx.dataplane.nftables.staging import hook_up
+from kpx.dataplane.nftables.writer import Writer
 from kpx.dataplane.totals import Totals, service_port
-from kpx.errors import KpxError
 from kpx.frontend import Frontend, Key, NodeRules, Pool, Traffic
 from kpx.net import Family
 
-log = logging.getLogger(__name__)
+_NOT_AS_WRITTEN = (errno.ENOENT, errno.EEXIST, errno.EBUSY)
+
+
+class _Live(NamedTuple):
+    """What belongs to one full load."""
+
+    writer: Writer
+    drift: Drift
+    digests: dict[Family, str]  # of the fixed rules
+    early: set[Family]  # those in which kpx comes before kube-proxy's rules
+
+    def close(self) -> None:
+        self.writer.close()
+        self.drift.close()
 
 
 class Nftables:
-    def __init__(self, source: Source, audit_period: float, *, under_ipvs: bool = False) -> None:
-        self._source, self._audit_period, self._under_ipvs = source, audit_period, under_ipvs
-        self._applied = Applied(Describer(0, counting=False))
-        self._rules = NodeRules()
-        self._digests: dict[Family, str] = {}
-        self._loads = 0
-        self._stale = True
-        self._audit: threading.Thread | None = None
-        self._audit_due = 0.0
-        self._audit_failed = False  # since the last load
-        self._audit_result: tuple[int, str] | None = None
-        self._written: set[Key] = set()  # since the running audit began
+    """`beside` says that another proxy serves the other Services."""
+
+    def __init__(
+        self, source: Source, audit_period: float, *, under_ipvs: bool = False, beside: bool = False
+    ) -> None:
+        self._source, self._audit_period, self._under_ipvs, self._beside = (
+            source,
+            audit_period,
+            under_ipvs,
+            beside,
+        )
+        self._live: _Live | None = None
+        self._stale = True  # the next `apply` is a full load
         self._totals: Totals[tuple[int, Key]] = Totals()
 
     @cached_property
@@ -51,8 +64,8 @@ class Nftables:
         return Kernel()
 
     @cached_property
-    def _monitor(self) -> Monitor:
-        return Monitor(self.kernel, TABLE)
+    def _precedence(self) -> Precedence:
+        return Precedence(self.kernel, self._beside)
 
     def _skeletons(self, rules: NodeRules) -> dict[Family, Skeleton]:
         return {family: Skeleton(family, rules, self._under_ipvs) for family in rules.families}
@@ -61,126 +74,81 @@ class Nftables:
         self.kernel.has_table(Table(4, TABLE))
         find_binding()
 
+    def live_keys(self) -> set[Key]:
+        """The frontends that the node's rules hold, whoever wrote them."""
+        return set(load.live_services(self.kernel))
+
     def apply(self, rules: NodeRules, changes: Changes, deadline: float | None = None) -> Outcome:
-        if not self._stale and rules != self._rules:
-            self._stale = self._digests != {f: rules_digest(s) for f, s in self._skeletons(rules).items()}
-        if not self._stale:
+        live = self._live
+        if live and not self._stale and rules != live.writer.rules:
+            self._stale = live.digests != {f: rules_digest(s) for f, s in self._skeletons(rules).items()}
+        if live and not self._stale:
+            live.drift.writing(changes)
             try:
-                return self._update(rules, changes)
-            except NetlinkError:
-                if not self._stale:
+                if rules != live.writer.rules:
+                    live.writer.set_rules(rules)
+                return live.writer.write(changes, deadline)
+            except NetlinkError as error:
+                if not _is_damage(live.drift, error):
                     raise
-        wanted = {**self._applied.frontends, **changes}
-        return self._load(rules, {key: frontend for key, frontend in wanted.items() if frontend})
+        return self._load(rules, changes)
 
-    def _update(self, rules: NodeRules, changes: Changes) -> Outcome:
-        if self._audit:
-            self._written.update(changes)
-        if rules != self._rules:
-            self._set_node_elements(self._applied, self._rules, rules)
-            self._rules = rules
-        return Outcome(writer.write(self.kernel, self._applied, changes, lambda: not self._drift()))
-
-    def _set_node_elements(self, applied: Applied, old: NodeRules, new: NodeRules) -> None:
-        edit = Edit(applied)
-        for family in new.families:
-            edit.set_elements(family, node_elements(old, family), node_elements(new, family))
-        self.kernel.commit(edit.messages())
-
-    def _load(self, rules: NodeRules, frontends: Mapping[Key, Frontend]) -> Outcome:
-        kernel, skeletons = self.kernel, self._skeletons(rules)
+    def _load(self, rules: NodeRules, changes: Changes) -> Outcome:
         self._stale = True
-        self._monitor.pause()
-        inherited = writer.live_keys(kernel)
-        staging = writer.Staging(kernel, skeletons)
-        generation = staging.generation
-        applied = Applied(Describer(generation, rules.count_traffic))
-        self._set_node_elements(applied, NodeRules(), rules)
-        refused = writer.write(kernel, applied, frontends, staging.is_intact)
-
-        self._monitor.listen()
-        if staging.others_committed():  # unheard, and perhaps to our tables
-            staging.check_rules()
-            # A dump can skip elements while updates go on, so audits must not be able to chain reloads.
-            self._monitor.overflowed, self._audit_due = not self._audit_failed, 0
-        self._audit_failed = False
+        kernel, skeletons, previous = self.kernel, self._skeletons(rules), self._live
+        generation = previous.writer.generation if previous else None
+        placed = generation.placed if generation else {}
+        for key in [key for key, old in placed.items() if not old.frontend and not changes.get(key, True)]:
+            del placed[key]
+        wanted = {**{key: old.frontend for key, old in placed.items()}, **changes}
+        frontends = {key: f for key, f in wanted.items() if f and key.family in skeletons}
         digests = {family: rules_digest(skeleton) for family, skeleton in skeletons.items()}
         mode = "ipvs" if self._under_ipvs else "nftables"
-        markers = {
-            f: Marker(str(LAYOUT_VERSION), self._source, mode, str(generation), digests[f]) for f in digests
-        }
-        staging.go_live(markers, applied)
-        self._applied, self._rules, self._digests = applied, rules, digests
-        self._loads += 1
-
-        staging.discard_old(applied)
-        sealed = []
-        for family, skeleton in skeletons.items():
-            table = Table(family, TABLE)
-            stamp = seal(kernel.rules(table), skeleton.chains, generation)
-            sealed += markers[family]._replace(seal=stamp).messages(table)
-        kernel.commit(sealed)
-        self._stale = False
-        return Outcome(refused, reloaded=True, inherited=inherited)
-
-    def _drift(self) -> str | None:
-        drift = None
-        if culprit := self._monitor.poll():
-            drift = f"{culprit} changed table {TABLE}"
-        elif self._monitor.overflowed:
-            probe = versioned("addr-frontends", self._applied.describer.generation)
-            if not all(self.kernel.has_set(Table(family, TABLE), probe) for family in self._rules.families):
-                drift = f"table {TABLE} is gone"
-        self._stale = self._stale or drift is not None
-        return drift
+        markers = {f: Marker(str(LAYOUT_VERSION), self._source, mode, rules=digests[f]) for f in digests}
+        commits, early = kernel.foreign_commits(), set(filter(self._precedence.comes_first, skeletons))
+        writer, outcome = load.load(kernel, skeletons, markers, early, rules, frontends, generation)
+        drift = Drift(kernel, writer, self._compare, commits, self._audit_period)
+        writer.is_damage = partial(_is_damage, drift)
+        if previous:
+            previous.close()
+        self._live, self._stale = _Live(writer, drift, digests, early), False
+        return outcome
 
     def tend(self) -> str | None:
-        if self._stale:
+        live = self._live
+        if live is None or self._stale:
             return None
-        if drift := self._drift() or self._run_audit():
-            self._stale = True
-            return drift
-        if self._applied.retired:
-            try:
-                writer.delete_chains(self.kernel, self._applied.retired)
-            except NetlinkError as error:
-                self._stale = True
-                return f"an unused chain could not be deleted ({error.reason})"
-        return None
-
-    def _run_audit(self) -> str | None:
-        """Notifications prove the tables untouched. Only when some were lost are the tables read."""
-        if self._audit and not self._audit.is_alive():
-            result, self._audit, self._audit_result = self._audit_result, None, None
-            self._written = set()
-            if result and result[0] == self._loads:
-                self._audit_failed = True
-                return result[1]
-        if self._monitor.overflowed and not self._audit and time.monotonic() >= self._audit_due:
-            self._monitor.overflowed = False
-            self._audit_due = time.monotonic() + self._audit_period
-            snapshot = (self._loads, self._rules, dict(self._applied.frontends))
-            self._audit = threading.Thread(target=self._read_back, args=snapshot, name="audit", daemon=True)
-            self._audit.start()
-        return None
-
-    def _read_back(self, load: int, rules: NodeRules, frontends: Mapping[Key, Frontend]) -> None:
         try:
-            found = [d for d in self.compare(rules, frontends) if d.key not in self._written]
-        except KpxError as error:
-            self._audit_result = (load, f"the audit failed ({error})")
-        else:
-            if found:
-                self._audit_result = (load, f"the audit found {found[0].key or 'the fixed rules'} changed")
+            drift = live.drift.look()
+            if not drift:
+                live.writer.sweep()
+                self._follow_kube_proxy(live)
+        except NetlinkError as error:
+            drift = f"table {TABLE} could not be tidied ({error.reason})"
+        self._stale = drift is not None
+        return drift
+
+    def _follow_kube_proxy(self, live: _Live) -> None:
+        for family in live.digests if self._precedence.is_due() else ():
+            first = self._precedence.comes_first(family)
+            if first != (family in live.early):
+                generation = live.writer.generation.number if first else None
+                self.kernel.commit(list(hook_up(Table(family, TABLE), EARLY_CHAINS, generation)))
+                live.early.symmetric_difference_update({family})
 
     def finish(self) -> None:
-        with suppress(NetlinkError):  # empty chains do no harm, and the next load deletes them
-            writer.delete_chains(self.kernel, self._applied.retired, patience=(0.05, 0.2, 1))
+        if self._live:
+            with suppress(NetlinkError):  # what is left does no harm, and the next load deletes it
+                self._live.writer.sweep(everything=True)
+                self._live.writer.delete_chains(patience=(0.05, 0.2, 1))
 
     def close(self) -> None:
-        for name in ("_monitor", "kernel"):
-            if name in self.__dict__:
-                self.__dict__.pop(name).close()
+        if self._live:
+            self._live.close()
+        self._live, self._stale = None, True
+        self.__dict__.pop("_precedence", None)
+        if "kernel" in self.__dict__:
+            self.__dict__.pop("kernel").close()
 
     def render(self, rules: NodeRules, frontends: Mapping[Key, Frontend]) -> Iterator[str]:
         return render(self._skeletons(rules), rules, frontends)
@@ -192,21 +160,33 @@ class Nftables:
             return [
                 difference
                 for family, skeleton in self._skeletons(rules).items()
-                for difference in compare_table(kernel, family, skeleton, rules, frontends)
-                if only is None or difference.key is None or difference.key in only
+                for difference in compare_table(
+                    kernel, Table(family, TABLE), skeleton, rules, frontends, only
+                )
             ]
+
+    _compare = compare  # the audit's, which a subclass must not widen
 
     def shares(self, rules: NodeRules, frontend: Frontend, pool: Pool) -> dict[bytes, float]:
         return slots.shares(frontend.scheduler, pool)
 
     def traffic(self) -> Iterable[Traffic]:
-        load, applied = self._loads, self._applied
+        if (live := self._live) is None:
+            return []
+        generation = live.writer.generation
         with Kernel() as kernel:
-            counts = frontend_counts(kernel, applied.describer.generation)
-        frontends = applied.frontends.copy()
-        readings = {(load, key): (service_port(f), counts.get(key)) for key, f in frontends.items()}
+            counts = frontend_counts(kernel, generation.number)
+        readings = {
+            (generation.number, key): (service_port(placed.frontend), counts.get(key))
+            for key, placed in generation.placed.copy().items()
+            if placed.frontend
+        }
         return [Traffic(*port, total) for port, total in self._totals.advance(readings).items()]
 
     def target_traffic(self, rules: NodeRules, frontend: Frontend) -> dict[bytes, TargetTraffic]:
         with Kernel() as kernel:
             return target_counts(kernel, frontend)
+
+
+def _is_damage(drift: Drift, error: NetlinkError) -> bool:
+    return error.errno in _NOT_AS_WRITTEN and drift.others_committed()

@@ -1,41 +1,53 @@
-"""One transaction: the messages that take some frontends from what is applied to what is wanted."""
+"""One transaction: the messages that take some frontends from what is in the kernel to what is wanted.
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+A packet makes several lookups, and a commit can fall between any two. It must still be treated wholly as
+before or wholly as after. Endpoints change in place, because any slot holds one that is or just was right.
+For any other change the frontend is written anew in its other bank, and its one element of flags then points
+there. What it leaves behind is deleted after a grace period.
+"""
 
-from kpx.dataplane.nftables import messages, statements
-from kpx.dataplane.nftables.entry import Chain, Describer, Entry
-from kpx.dataplane.nftables.layout import TABLE, Element, versioned
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
+
+from kpx.dataplane.nftables import messages, pins
+from kpx.dataplane.nftables.chains import Chain
+from kpx.dataplane.nftables.entry import Entry, Slots
+from kpx.dataplane.nftables.generation import Generation, Placed
+from kpx.dataplane.nftables.grace import GracePeriods
+from kpx.dataplane.nftables.kernel import Kernel
+from kpx.dataplane.nftables.layout import POOL_MAPS, TABLE, Element, pack_number, versioned
 from kpx.dataplane.nftables.messages import Table
 from kpx.dataplane.slots import keep_places
 from kpx.frontend import Frontend, Key
 from kpx.net import FAMILIES, Family
 
-_ABSENT = Entry()
-_ELEMENT_SIZE, _RULE_SIZE = 80, 400  # roughly, in bytes
+_CHAIN_COST = 10  # in elements
 
 
-class Applied:
-    """What one generation holds in the kernel. Only a committed Edit changes it."""
+def _only_endpoints_differ(old: Entry, new: Entry) -> bool:
+    def fits(before: Slots | None, after: Slots | None) -> bool:
+        if not (before and after and before.port):
+            return before == after
+        resized = len(before.targets) != len(after.targets)
+        return (before.method, before.port) == (after.method, after.port) and not (
+            resized and after.method == "hash"
+        )
 
-    def __init__(self, describer: Describer) -> None:
-        self.describer = describer
-        self.frontends: dict[Key, Frontend] = {}
-        self.orders: dict[tuple[Key, str], Sequence[bytes]] = {}  # of the pools that are not kept sorted
-        self.users: dict[Family, dict[Element | str, int]] = {4: {}, 6: {}}  # of shared elements and chains
-        self.chains: dict[tuple[Family, str], Chain] = {}
-        # Emptied chains. Before Linux 6.2 one cannot be deleted along with its last reference.
-        self.retired: set[tuple[Family, str]] = set()
+    return replace(old, pools=new.pools, shared=new.shared) == new and all(map(fits, old.pools, new.pools))
 
 
 class Edit:
-    def __init__(self, applied: Applied) -> None:
-        self.size = 0
-        self._applied = applied
-        self._frontends: dict[Key, Frontend | None] = {}
-        self._orders: dict[tuple[Key, str], Sequence[bytes] | None] = {}
-        self._users: dict[Family, dict[Element | str, int]] = {4: defaultdict(int), 6: defaultdict(int)}
-        self._chains: dict[tuple[Family, str], Chain] = {}
+    def __init__(self, generation: Generation, grace: GracePeriods) -> None:
+        self.size = 0  # in elements
+        self._generation, self._grace = generation, grace
+        self._placed: dict[Key, Placed | None] = {}
+        self._left: list[Placed] = []
+        self._cleared: list[tuple[Key, int]] = []
+        self._taken: list[tuple[Family, Chain]] = []
+        self._freed: list[tuple[Family, Chain]] = []
+        self._users: dict[Family, Counter[Element]] = {family: Counter() for family in FAMILIES}
         self._added: dict[tuple[Family, str], list[bytes]] = defaultdict(list)
         self._removed: dict[tuple[Family, str], list[bytes]] = defaultdict(list)
 
@@ -44,117 +56,159 @@ class Edit:
             before, after = set(old), set(new)
             old, new = before - after, after - before
         for gone in old:
-            self._removed[family, gone.set].append(messages.element(gone.key, gone.end))
-        for name, *parts in new:
-            self._added[family, name].append(messages.element(*parts))  # type: ignore[arg-type]
+            self._removed[family, gone.set].append(messages.element(gone.key))
+            self.size += 1
+        for name, key, value, comment in new:
+            self._added[family, name].append(messages.element(key, value, comment))
+            self.size += 1
 
-    def set_frontend(self, key: Key, frontend: Frontend | None) -> None:
-        previous, describe = self._applied.frontends.get(key), self._applied.describer.entry
-        if previous == frontend:
-            return
-        self._frontends[key] = frontend
-        old = describe(previous) if previous else _ABSENT
-        new = describe(frontend) if frontend else _ABSENT
-        family = key.family
-        self.set_elements(family, old.elements, new.elements)
-        self.size += _ELEMENT_SIZE * (len(old.elements) + len(new.elements) + len(new.shared))
-        for name in old.slots.keys() | new.slots.keys() if previous else new.slots:
-            self._set_slots(key, name, old, new)
-        users = self._users[family]
-        for step, entry in ((-1, old), (1, new)):
-            for shared in entry.shared:
-                users[shared] += step
-            for chain in entry.chains:
-                users[chain.name] += step
-                self.size += _RULE_SIZE * len(chain.rules) + _ELEMENT_SIZE * len(chain.slot_map)
-        for chain in new.chains:
-            self._chains[family, chain.name] = chain
-
-    def _set_slots(self, key: Key, name: str, old: Entry, new: Entry) -> None:
-        before, after = old.slots.get(name, ()), new.slots.get(name, ())
-        if name in old.unordered:
-            before = self._applied.orders[key, name]
-            self._orders[key, name] = None
-        if name in new.unordered:
-            after = self._orders[key, name] = keep_places(before, after) if name in old.unordered else after
-        family, packed = key.family, old.key or new.key
-        fresh: Iterable[tuple[int, bytes]] = enumerate(after)
-        if before:
-            moved = [slot for slot, (a, b) in enumerate(zip(before, after, strict=False)) if a != b]
-            stale = [*moved, *range(len(after), len(before))]
-            self._removed[family, name] += [messages.element(packed + messages.pack_slot(n)) for n in stale]
-            self.size += _ELEMENT_SIZE * len(stale)
-            fresh = [(slot, after[slot]) for slot in (*moved, *range(len(before), len(after)))]
-        elements = messages.slot_elements(packed, fresh, len(key.address) + 2)
-        self._added[family, name] += elements
-        self.size += _ELEMENT_SIZE * len(elements)
-
-    def messages(self) -> list[bytes]:
-        """Call once, after the last change."""
-        return [message for family in FAMILIES for message in self._family_messages(family)]
-
-    def _family_messages(self, family: Family) -> Iterator[bytes]:
-        table, applied = Table(family, TABLE), self._applied
-        counts = applied.users[family]
-        born, dead = [], []
-        for thing, step in self._users[family].items():
-            if step and thing not in counts:
-                born.append(thing)
-            elif step and not counts[thing] + step:
-                dead.append(thing)
+    def set_entry(self, key: Key, entry: Entry | None, frontend: Frontend | None) -> None:
+        generation, family = self._generation, key.family
+        old, new = generation.placed.get(key), None
+        if old and entry and _only_endpoints_differ(old.entry, entry):
+            new = self._change_endpoints(old, entry, frontend)
+        else:
+            new = self._write_bank(entry, frontend, old) if entry else None
+            self._left += [old] if old else []
+        self._placed[key] = new
         self.set_elements(
-            family, [e for e in dead if isinstance(e, Element)], [e for e in born if isinstance(e, Element)]
+            family,
+            old.live_elements(generation.counting) if old else (),
+            new.live_elements(generation.counting) if new else (),
         )
-        written = [
-            c for (f, name), c in self._chains.items() if f == family and applied.chains.get((f, name)) != c
-        ]
-        for chain in written:
-            if (family, chain.name) in applied.chains:
-                yield table.flush_chain(chain.name)
-            else:
-                yield table.add_chain(chain.name)
-                if chain.pins:
-                    yield table.add_pin_set(chain.pins)
-        for identity, chain in enumerate(written, family << 24):
-            yield from _rules(table, chain, identity)
-        for kind, groups in ((messages.DELSETELEM, self._removed), (messages.NEWSETELEM, self._added)):
-            for (f, name), packed in groups.items():
-                if f == family:
-                    yield from table.elements(kind, versioned(name, applied.describer.generation), packed)
-        retiring = [applied.chains[family, name] for name in dead if isinstance(name, str)]
-        yield from (table.flush_chain(chain.name) for chain in retiring)
-        yield from (table.delete_set(chain.pins) for chain in retiring if chain.pins)
+        for element in old.entry.shared if old else ():
+            self._users[family][element] -= 1
+        for element in entry.shared if entry else ():
+            self._users[family][element] += 1
 
-    def committed(self) -> None:
-        applied = self._applied
-        for key, frontend in self._frontends.items():
-            if frontend:
-                applied.frontends[key] = frontend
-            else:
-                del applied.frontends[key]
-        for place, order in self._orders.items():
-            if order is None:
-                del applied.orders[place]
-            else:
-                applied.orders[place] = order
-        applied.chains.update(self._chains)
-        applied.retired.difference_update(self._chains)
+    def _write_bank(self, entry: Entry, frontend: Frontend | None, old: Placed | None) -> Placed:
+        generation, key, family = self._generation, entry.key, entry.key.family
+        bank = 1 - old.bank if old else int((key, 0) in generation.replaced)
+        if occupant := generation.replaced.get((key, bank)):
+            self._grace.wait(occupant[1])
+            self.clear_bank(key, bank)
+        chains = generation.chains[family]
+        known = len(chains.new)
+        new = generation.place(entry, frontend, bank)
+        self._taken += [(family, chain) for chain in new.chains()]
+        self.size += sum(_CHAIN_COST + 2 * len(chains.sources.get(chain, ())) for chain in chains.new[known:])
+        self.set_elements(family, (), new.bank_elements())
+        for role, pool in enumerate(entry.pools):
+            if pool:
+                self._set_addresses(
+                    new, role, (), new.numbered(pool) if entry.port_id else enumerate(pool.targets)
+                )
+        return new
+
+    def clear_bank(self, key: Key, bank: int) -> None:
+        """Delete what a change replaced. Its grace period must have ended."""
+        old, _ = self._generation.replaced[key, bank]
+        self._cleared.append((key, bank))
+        self._freed += [(key.family, chain) for chain in old.chains()]
+        self.set_elements(key.family, old.bank_elements(), ())
+        for role, pool in enumerate(old.entry.pools):
+            if pool:
+                self._set_addresses(old, role, (number for number, _ in old.numbered(pool)), ())
+
+    def _change_endpoints(self, old: Placed, entry: Entry, frontend: Frontend | None) -> Placed:
+        family, pools, selectors = entry.key.family, list(entry.pools), list(old.selectors)
+        for role, (before, after) in enumerate(zip(old.entry.pools, entry.pools, strict=True)):
+            if not (before and after) or before.targets is after.targets:
+                continue
+            was, now = before.targets, after.targets
+            if (
+                after.method != "hash"
+                and after.port
+                and len(set(now)) == len(now)
+                and len(set(was)) == len(was)
+            ):
+                now = keep_places(was, now)
+                pools[role] = replace(after, targets=now)
+            moved = [slot for slot, (a, b) in enumerate(zip(was, now, strict=False)) if a != b]
+            stale = [*moved, *range(len(now), len(was))]
+            fresh = [(slot, now[slot]) for slot in (*moved, *range(len(was), len(now)))]
+            if entry.port_id:
+                had, has = pins.by_id(was).items(), pins.by_id(now).items()
+                stale += [number for number, _ in had - has]
+                fresh += has - had
+            self._set_addresses(old, role, stale, fresh)
+            if len(now) != len(was) and (outgrown := selectors[role]):
+                selectors[role] = chain = self._generation.chains[family].selector(after.method, len(now))
+                self._taken.append((family, chain))
+                self._freed.append((family, outgrown))
+                name = POOL_MAPS[old.match, old.bank, role].selector
+                self.set_elements(
+                    family, *([Element(name, old.key, pack_number(c.number))] for c in (outgrown, chain))
+                )
+        return replace(old, entry=replace(entry, pools=tuple(pools)), frontend=frontend, selectors=selectors)
+
+    def _set_addresses(
+        self, placed: Placed, role: int, stale: Iterable[int], fresh: Iterable[tuple[int, bytes]]
+    ) -> None:
+        key = placed.entry.key
+        where = key.family, POOL_MAPS[placed.match, placed.bank, role].addresses
+        if stale:
+            gone = [messages.element(placed.key + pack_number(number)) for number in stale]
+            self._removed[where] += gone
+            self.size += len(gone)
+        packed = messages.address_elements(placed.key, fresh, len(key.address))
+        self._added[where] += packed
+        self.size += len(packed)
+
+    def commit(self, kernel: Kernel, more: Iterable[bytes] = ()) -> None:
+        """Call once. If it raises, the generation and the kernel's frontends are as they were."""
+        generation = self._generation
+        new = {family: chains.new for family, chains in generation.chains.items() if chains.new}
+        try:
+            # A transaction earlier, because a packet may meet the new elements with the old rules.
+            kernel.commit(
+                [m for family, made in new.items() for m in generation.chains[family].creation(made)]
+            )
+            for family, made in new.items():
+                generation.chains[family].new = []
+                generation.emptied.difference_update(
+                    (family, chain.name(generation.number)) for chain in made
+                )
+            kernel.commit([*self._messages(), *more])
+        except BaseException:
+            for family, chain in self._taken:
+                generation.chains[family].release(chain)
+            for chains in generation.chains.values():
+                chains.forget(chains.new)
+                chains.new = []
+            raise
+        self._committed()
+
+    def _messages(self) -> Iterator[bytes]:
         for family, steps in self._users.items():
-            counts = applied.users[family]
-            for thing, step in steps.items():
-                if total := counts.get(thing, 0) + step:
-                    counts[thing] = total
-                    continue
-                del counts[thing]
-                if isinstance(thing, str):
-                    del applied.chains[family, thing]
-                    applied.retired.add((family, thing))
+            counts = self._generation.users[family]
+            born = [element for element, step in steps.items() if step and element not in counts]
+            self.set_elements(
+                family, [e for e, step in steps.items() if step < 0 and counts[e] == -step], born
+            )
+        for kind, groups in ((messages.DELSETELEM, self._removed), (messages.NEWSETELEM, self._added)):
+            for (family, name), packed in groups.items():
+                yield from Table(family, TABLE).elements(
+                    kind, versioned(name, self._generation.number), packed
+                )
 
-
-def _rules(table: Table, chain: Chain, identity: int) -> Iterator[bytes]:
-    codes = [rule.code for rule in chain.rules]
-    if chain.slot_map:
-        yield from table.add_slot_map(identity, chain.slot_map)
-        codes[-1] += statements.follow_slot_map(identity)
-    for code, fingerprint in zip(codes, chain.fingerprints(), strict=True):
-        yield table.add_rule(chain.name, code, fingerprint)
+    def _committed(self) -> None:
+        generation = self._generation
+        for key, placed in self._placed.items():
+            if placed:
+                generation.placed[key] = placed
+            else:
+                generation.placed.pop(key, None)
+        for place in self._cleared:
+            del generation.replaced[place]
+        for old in self._left:
+            generation.replaced[old.entry.key, old.bank] = old, self._grace.next
+        for family, chain in self._freed:
+            generation.chains[family].release(chain)
+        for family, steps in self._users.items():
+            counts = generation.users[family]
+            for element, step in steps.items():
+                if total := counts.get(element, 0) + step:
+                    counts[element] = total
+                else:
+                    counts.pop(element, None)

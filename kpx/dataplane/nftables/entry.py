@@ -1,66 +1,44 @@
-"""What one frontend puts into the table."""
+"""What one frontend needs of the table, wherever in the table that is put."""
 
 import re
 from collections.abc import Sequence
+from functools import cached_property, lru_cache
 from hashlib import blake2b
+from typing import Literal
 
 from msgspec import Struct
 
 from kpx.dataplane import slots
-from kpx.dataplane.nftables import statements
-from kpx.dataplane.nftables.layout import (
-    ALLOWED,
-    DRAW_SIZES,
-    PIN_PREFIX,
-    Door,
-    Element,
-    lanes,
-    pack_key,
-    pack_port,
-    versioned,
-)
-from kpx.dataplane.nftables.statements import Statement
-from kpx.frontend import Frontend, Kind, NodeRules, Pool, Scheduler
-from kpx.net import Family, family_of
+from kpx.dataplane.nftables import layout
+from kpx.dataplane.nftables.layout import Element, pack_target
+from kpx.dataplane.nftables.messages import Interval
+from kpx.frontend import Frontend, Key, Kind, NodeRules, Pool, Scheduler
+from kpx.net import Cidr, Family, family_of, make_target
+
+Method = Literal["random", "hash", "round-robin"]  # how a slot is picked
 
 _UNSAFE = re.compile(r"[^a-z0-9./-]")
-# Above this a pool's targets keep their slots as it changes. Smaller ones stay sorted.
-_SORTED_SLOTS = 256
+_LONGEST_AFFINITY = layout.AFFINITY >> layout.AFFINITY_SHIFT
 
 
 class Delegated(Frontend, frozen=True, gc=False):
     """A frontend whose main pool IPVS serves. Here it is only filtered, marked and counted."""
 
 
-class Chain(Struct, frozen=True):
-    name: str
-    rules: tuple[Statement, ...]
-    slot_map: tuple[str, ...] = ()  # the last rule picks one of these chains
-    pins: str = ""  # a set that lives as long as this chain
-
-    def texts(self) -> list[str]:
-        texts = [rule.text for rule in self.rules]
-        if self.slot_map:
-            pairs = ", ".join(f"{slot} : jump {name}" for slot, name in enumerate(self.slot_map))
-            texts[-1] += f" vmap {{ {pairs} }}"
-        return texts
-
-    def fingerprints(self) -> list[str]:
-        """Each rule's comment, by which it can be checked without decoding it."""
-        return [digest(words, 4) for words in self.texts()]
+class Slots(Struct, frozen=True, gc=False):
+    method: Method
+    targets: Sequence[bytes]  # one for each slot
+    port: bytes  # empty if the targets' ports differ
 
 
-class Entry(Struct):
-    key: bytes = b""
-    elements: list[Element] = []
-    slots: dict[str, Sequence[bytes]] = {}  # by endpoints map
-    unordered: tuple[str, ...] = ()  # the maps in which any order of the slots is right
-    shared: list[Element] = []  # other frontends may need these too, as they may the chains
-    chains: list[Chain] = []
-
-
-def digest(words: str, size: int) -> str:
-    return blake2b(words.encode(errors="replace"), digest_size=size).hexdigest()
+class Entry(Struct, frozen=True, gc=False):
+    key: Key
+    service: str
+    flags: int
+    pools: tuple[Slots | None, Slots | None]  # by role; None drops
+    sources: tuple[Interval, ...] | None = None
+    port_id: int = 0  # with affinity: the Service port's number in the map of pins
+    shared: tuple[Element, ...] = ()  # other frontends may need these too
 
 
 def label(service: str) -> str:
@@ -68,117 +46,73 @@ def label(service: str) -> str:
     return _UNSAFE.sub("_", service[:127])
 
 
+def port_id(frontend: Frontend) -> int:
+    """The same for all addresses of a Service port, and after a restart, so that they find the same pins."""
+    identity = repr((frontend.service, frontend.port_name, frontend.key.protocol))
+    return int.from_bytes(blake2b(identity.encode(errors="replace"), digest_size=4).digest()) or 1
+
+
+class _Intervals(tuple[Interval, ...]):
+    """Hashed once, because thousands of frontends may share thousands of them."""
+
+    @cached_property
+    def _hash(self) -> int:
+        return super().__hash__()
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+@lru_cache(maxsize=16)
+def intervals(cidrs: tuple[Cidr, ...], family: Family) -> tuple[Interval, ...]:
+    """Sorted, and joined where they touch, so that equal ranges give equal sets."""
+    joined: list[Interval] = []
+    for first, last in sorted((cidr.first, cidr.last) for cidr in cidrs if cidr.family == family):
+        if joined and int.from_bytes(first) <= int.from_bytes(joined[-1][1]) + 1:
+            joined[-1] = joined[-1][0], max(last, joined[-1][1])
+        else:
+            joined.append((first, last))
+    return _Intervals(joined)
+
+
 def node_elements(rules: NodeRules, family: Family) -> set[Element]:
     return {Element("node-addresses", a) for a in rules.node_port_addresses if family_of(a) == family} | {
-        Element("api-servers", target + b"\0\0")
-        for target in rules.api_servers
-        if family_of(target[:-2]) == family
+        Element("api-servers", pack_target(t)) for t in rules.api_servers if family_of(t[:-2]) == family
     }
 
 
-def endpoint_name(frontend: Frontend, target: bytes) -> str:
-    """The same in every pool of the Service port, so that they share their pins."""
-    return _name(frontend, target.hex())
+def common_port(targets: Sequence[bytes]) -> bytes:
+    port = targets[0][-2:]
+    return port if len({target[-2:] for target in targets}) == 1 else b""
 
 
-def _name(frontend: Frontend, *parts: object) -> str:
-    """Readable, unique, and the same after a restart: pins are found again by it."""
-    identity = repr((frontend.service, frontend.port_name, frontend.key.protocol, *parts))
-    return f"{label(frontend.service)[:48].replace('/', '-')}-{digest(identity, 8)}"
+def _slots(scheduler: Scheduler | None, pool: Pool | None) -> Slots | None:
+    if pool is None or not pool.targets:
+        return None
+    method: Method = "round-robin" if scheduler == Scheduler.ROUND_ROBIN else "random"
+    if scheduler and slots.is_hashed(scheduler, pool):
+        method = "hash"
+    return Slots(method, slots.table(scheduler, pool), common_port(pool.targets))
 
 
-class Describer:
-    def __init__(self, generation: int, counting: bool) -> None:
-        self.generation = generation
-        self._counting = counting
-
-    def entry(self, frontend: Frontend) -> Entry:
-        door: Door = "port" if frontend.kind == Kind.NodePort else "addr"
-        address, key = frontend.key.address, pack_key(frontend.key, door)
-        entry = Entry(key, [Element(f"{door}-frontends", key, comment=label(frontend.service))])
-        flags = []
-        if frontend.kind == Kind.ClusterIP:
-            entry.shared.append(Element("cluster-ips", address))
-        if frontend.health_port:
-            entry.shared.append(Element("health-ports", address + pack_port(frontend.health_port)))
-        if frontend.sources is not None:
-            flags.append("addr-filtered")
-            prefix, allowed = address + pack_port(frontend.key.port), ALLOWED[frontend.key.protocol]
-            entry.elements += [Element(allowed, prefix + c.first, prefix + c.last) for c in frontend.sources]
-        if self._counting:
-            flags.append(f"{door}-counted")
-        if frontend.masquerade:
-            flags.append(f"{door}-masquerade")
-        if frontend.reject:
-            flags.append(f"{door}-reject")
-        else:
-            main, inside = lanes(door)
-            if isinstance(frontend, Delegated) and frontend.pool.targets:
-                flags.append(f"{door}-ipvs")
-            else:
-                self._add_pool(entry, frontend, frontend.pool, door, main)
-            if frontend.inside_pool is not None:
-                flags.append(f"{door}-split")
-                self._add_pool(entry, frontend, frontend.inside_pool, door, inside)
-        if flags:
-            entry.elements += [Element(name, key) for name in flags]
-        return entry
-
-    def _add_pool(self, entry: Entry, frontend: Frontend, pool: Pool, door: Door, lane: str) -> None:
-        table = slots.table(frontend.scheduler, pool)
-        size, endpoints = len(table), f"{lane}-endpoints"
-        if not size:
-            entry.elements.append(Element(f"{lane}-drop", entry.key))
-            return
-        if frontend.affinity:
-            entry.chains += self._affinity(frontend, pool, table)
-            entry.elements.append(Element(f"{lane}-own", entry.key, jump=entry.chains[-1].name))
-            return
-        entry.slots[endpoints] = table
-        if size == 1:
-            return
-        if frontend.scheduler == Scheduler.ROUND_ROBIN:
-            name = self._chain("turns", _name(frontend, lane, entry.key.hex()))
-            rule = statements.dnat_in_turn(
-                frontend.key.family, door, versioned(endpoints, self.generation), size
-            )
-            entry.chains.append(Chain(name, (rule,)))
-            entry.elements.append(Element(f"{lane}-own", entry.key, jump=name))
-        elif slots.is_hashed(frontend.scheduler, pool):
-            entry.elements.append(Element(f"{lane}-hash-{size}", entry.key))
-            return
-        elif size > DRAW_SIZES[0]:
-            entry.elements.append(
-                Element(f"{lane}-upto-{next(n for n in DRAW_SIZES if n >= size)}", entry.key)
-            )
-        if size > _SORTED_SLOTS and pool.weights is None:
-            entry.unordered += (endpoints,)
-
-    def endpoint_chain(self, frontend: Frontend, target: bytes) -> str:
-        return self._chain("to", endpoint_name(frontend, target))
-
-    def _chain(self, role: str, name: str) -> str:
-        return versioned(f"{role}-{name}", self.generation)
-
-    def _affinity(self, frontend: Frontend, pool: Pool, table: Sequence[bytes]) -> list[Chain]:
-        """Each endpoint has its own set of pins, so they all end at once when it is in no pool."""
-        family = frontend.key.family
-        chains = {}
-        for target in pool.targets:
-            name = endpoint_name(frontend, target)
-            pins = PIN_PREFIX + name
-            # Separate rules: a full set fails the first, and the packet must still go on.
-            rules = [statements.pin(family, pins, frontend.affinity)]
-            rules += [statements.COUNTER] if self._counting else []
-            rules.append(statements.dnat(family, frontend.key.protocol, target))
-            chains[target] = Chain(self._chain("to", name), tuple(rules), pins=pins)
-        if slots.is_hashed(frontend.scheduler, pool):
-            pick = statements.hashed_slot(family, len(table))
-        else:
-            pick = statements.numbered_slot(len(table), frontend.scheduler == Scheduler.ROUND_ROBIN)
-        pinned = [
-            statements.join(statements.is_pinned(family, c.pins), statements.goto(c.name))
-            for c in chains.values()
-        ]
-        name = self._chain("affinity", _name(frontend, pool.scope))
-        return [*chains.values(), Chain(name, (*pinned, pick), tuple([chains[t].name for t in table]))]
+def describe(frontend: Frontend) -> Entry:
+    key, flags = frontend.key, layout.MASQUERADE * frontend.masquerade
+    shared: tuple[Element, ...] = ()
+    if frontend.kind == Kind.ClusterIP:
+        shared = (Element("cluster-ips", key.address),)
+    if frontend.health_port:
+        shared += (Element("health-ports", pack_target(make_target(key.address, frontend.health_port))),)
+    sources = None
+    if frontend.sources is not None:
+        flags, sources = flags | layout.FILTERED, intervals(frontend.sources, key.family)
+    if frontend.reject:
+        return Entry(key, frontend.service, flags | layout.REJECT, (None, None), sources, 0, shared)
+    if frontend.inside_pool is not None:
+        flags |= layout.SPLIT
+    delegated = isinstance(frontend, Delegated) and bool(frontend.pool.targets)
+    main = None if delegated else _slots(frontend.scheduler, frontend.pool)
+    flags |= layout.IPVS * delegated | min(frontend.affinity, _LONGEST_AFFINITY) << layout.AFFINITY_SHIFT
+    pools = main, _slots(frontend.scheduler, frontend.inside_pool)
+    return Entry(
+        key, frontend.service, flags, pools, sources, frontend.affinity and port_id(frontend), shared
+    )

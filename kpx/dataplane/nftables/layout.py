@@ -1,79 +1,119 @@
-"""The names and shapes of what kpx keeps in its tables.
+"""The names and shapes of what kpx keeps in its tables. docs/design.md shows how a packet uses them.
 
 Every full load builds a new generation of sets and chains beside the live one, then points
 the base chains at it. So all names end in a generation number, except those that outlive one.
 """
 
 import re
+import sys
 from typing import Literal, NamedTuple
 
-from kpx.dataplane.slots import HASH_SIZES
 from kpx.frontend import Key
-from kpx.net import ANY, PROTOCOLS, Family
+from kpx.net import ANY, Family
 
-LAYOUT_VERSION = 1
+LAYOUT_VERSION = 2
 TABLE = "kpx"
 IPVS_TABLE = "kpx-ipvs"  # the IPVS back end's record of what it owns
 MARKER_CHAIN = "about"
-PIN_PREFIX = "pin-"
+PINS = "pins"
+MAX_PINS = 1 << 20
 HASH_SEED = 0x6B7078  # fixed, so that all nodes agree
-
-# A pool of N slots is drawn from with the smallest of these that holds it, again on an empty slot.
-DRAW_SIZES = (8, 64, 512, 4096, 32768)
-
 IP: dict[Family, str] = {4: "ip", 6: "ip6"}
 
-# DNAT runs just before kube-proxy's (-100), so that kpx takes over from rules that it left.
+
+class Hook(NamedTuple):
+    type: str
+    name: str
+    priority: int
+    target: str  # the generation's chain that it leads to
+
+
 BASE_CHAINS = {
-    "nat-prerouting": "type nat hook prerouting priority -105",
-    "nat-output": "type nat hook output priority -105",
-    "nat-postrouting": "type nat hook postrouting priority 95",
-    "filter-forward": "type filter hook forward priority 0",
-    "filter-output": "type filter hook output priority 0",
+    # Behind add-ons and hostPorts, which count on coming before a proxy at -100.
+    "prerouting": Hook("nat", "prerouting", -99, "incoming"),
+    "output": Hook("nat", "output", -99, "services"),
+    "nat-input": Hook("nat", "input", 95, "delivered"),
+    "nat-postrouting": Hook("nat", "postrouting", 95, "leaving"),
+    "filter-forward": Hook("filter", "forward", 0, "forwarded"),
+    "filter-output": Hook("filter", "output", 0, "sent"),
 }
+# Empty, unless kube-proxy's rules are on the node and would otherwise come first.
+EARLY_CHAINS = {
+    "early-prerouting": Hook("nat", "prerouting", -105, "incoming"),
+    "early-output": Hook("nat", "output", -105, "services"),
+}
+HOOKS = BASE_CHAINS | EARLY_CHAINS
 
-Door = Literal["addr", "port"]  # how a packet finds its frontend: by address and port, or as a NodePort
-Field = Literal["address", "protocol", "port", "slot", "source"]
+# A frontend's flags. One lookup gives them all, so no packet can see half of a change.
+REJECT, MASQUERADE, FILTERED, SPLIT, IPVS, SECOND_BANK = 0x1, 0x2, 0x4, 0x8, 0x10, 0x80
+AFFINITY_SHIFT, AFFINITY = 8, 0xFFFFFF00  # the timeout in seconds
+# In a pool's maps the numbers below this are slots, and the others are hashes of endpoints, for pins.
+FIRST_ENDPOINT_ID, ENDPOINT_IDS = 0x10000, 0x7FFF0000
 
-DOORS: tuple[Door, ...] = ("addr", "port")
-KEY_FIELDS: dict[Door, tuple[Field, ...]] = {
+Match = Literal["addr", "port"]  # how a packet finds its frontend: by address and port, or as a NodePort
+Field = Literal["address", "protocol", "port", "number", "range", "verdict"]
+MATCHES: tuple[Match, ...] = ("addr", "port")
+KEY_FIELDS: dict[Match, tuple[Field, ...]] = {
     "addr": ("address", "protocol", "port"),
     "port": ("protocol", "port"),
 }
-ALLOWED = {number: f"allowed-{name.lower()}" for name, number in PROTOCOLS.items()}
+BANKS = ("a", "b")  # a frontend lives in one, and is rewritten in the other
+ROLES = (
+    "main",
+    "inside",
+)  # its pool for every client, and the one for pods and the node under a Local policy
+SELECTORS, FILTERS, TIMEOUTS = "selectors", "filters", "timeouts"  # the maps that lead to shared chains
 
 
-class SetShape(NamedTuple):
-    fields: tuple[Field, ...]
-    value: Literal["target", "verdict", None] = None
-    door: Door | None = None  # set when each element belongs to one frontend
+class Shape(NamedTuple):
+    key: tuple[Field, ...]
+    value: Field | None = None
+    counted: bool = False
 
 
-def lanes(door: Door) -> tuple[str, str]:
-    """Each pool has a lane of sets and chains: one for a frontend's main pool, one for its inside pool."""
-    return door, f"{door}-inside"
+class PoolMaps(NamedTuple):
+    """Address and port have separate maps, because nft 0.9.8 cannot load a rule that maps to both."""
+
+    selector: str
+    addresses: str  # by slot or endpoint id
+    port: str  # for a pool whose endpoints all have one port
+    ports: str  # for any other, by slot or endpoint id
 
 
-def _shapes() -> dict[str, SetShape]:
+POOL_MAPS = {
+    (match, bank, role): PoolMaps(
+        *(f"{match}-{BANKS[bank]}-{ROLES[role]}-{name}" for name in PoolMaps._fields)
+    )
+    for match in MATCHES
+    for bank in (0, 1)
+    for role in (0, 1)
+}
+
+
+def filter_map(match: Match, bank: int) -> str:
+    return f"{match}-{BANKS[bank]}-filter"
+
+
+def _shapes() -> dict[str, Shape]:
     shapes = {
-        "cluster-ips": SetShape(("address",)),
-        "node-addresses": SetShape(("address",)),
-        "api-servers": SetShape(("address", "port")),
-        "health-ports": SetShape(("address", "port")),
-        "addr-filtered": SetShape(KEY_FIELDS["addr"], door="addr"),
+        "cluster-ips": Shape(("address",)),
+        "node-addresses": Shape(("address",)),
+        "service-cidrs": Shape(("range",)),
+        "api-servers": Shape(("address", "port")),
+        "health-ports": Shape(("address", "port")),
+        **dict.fromkeys((SELECTORS, FILTERS, TIMEOUTS), Shape(("number",), "verdict")),
     }
-    # One for each protocol: nft 1.0.6 encodes l4proto in an interval in a way that newer kernels refuse.
-    shapes |= {name: SetShape(("address", "port", "source"), door="addr") for name in ALLOWED.values()}
-    for door, fields in KEY_FIELDS.items():
-        flags = [
-            f"{door}-{role}" for role in ("frontends", "reject", "masquerade", "split", "counted", "ipvs")
-        ]
-        for lane in lanes(door):
-            flags += [f"{lane}-drop", *(f"{lane}-upto-{n}" for n in DRAW_SIZES[1:])]
-            flags += [f"{lane}-hash-{n}" for n in HASH_SIZES]
-            shapes[f"{lane}-own"] = SetShape(fields, "verdict", door)
-            shapes[f"{lane}-endpoints"] = SetShape((*fields, "slot"), "target", door)
-        shapes |= dict.fromkeys(flags, SetShape(fields, door=door))
+    for match, key in KEY_FIELDS.items():
+        numbered = f"{match}-frontends", f"{match}-affinity", filter_map(match, 0), filter_map(match, 1)
+        shapes |= dict.fromkeys(numbered, Shape(key, "number"))
+        shapes[f"{match}-counted"] = Shape(key, counted=True)
+        shapes[f"{match}-counted-endpoints"] = Shape((*key, "address", "port"), counted=True)
+    for (match, _, _), maps in POOL_MAPS.items():
+        key = KEY_FIELDS[match]
+        shapes[maps.selector] = Shape(key, "number")
+        shapes[maps.addresses] = Shape((*key, "number"), "address")
+        shapes[maps.port] = Shape(key, "port")
+        shapes[maps.ports] = Shape((*key, "number"), "port")
     return shapes
 
 
@@ -83,8 +123,7 @@ SETS = _shapes()
 class Element(NamedTuple):
     set: str
     key: bytes
-    end: bytes = b""  # of an interval
-    jump: str = ""  # not goto: a packet that the chain misses must come back, or it would be refused
+    value: bytes = b""
     comment: str = ""
 
 
@@ -97,21 +136,30 @@ def generation_of(name: str) -> int | None:
     return int(found[1]) if found else None
 
 
-def pack_port(port: int) -> bytes:
+def match_of(key: Key) -> Match:
+    return "addr" if any(key.address) else "port"
+
+
+def pack_number(number: int) -> bytes:
+    return number.to_bytes(4, sys.byteorder)
+
+
+def unpack_number(data: bytes) -> int:
+    return int.from_bytes(data, sys.byteorder)
+
+
+def pack_target(target: bytes) -> bytes:
     """Each field of a concatenation is padded to four bytes."""
-    return port.to_bytes(2) + b"\0\0"
+    return target + b"\0\0"
 
 
-def pack_key(key: Key, door: Door) -> bytes:
+def pack_key(key: Key, match: Match) -> bytes:
     tail = (key.protocol << 56 | key.port << 16).to_bytes(8)
-    return key.address + tail if door == "addr" else tail
+    return key.address + tail if match == "addr" else tail
 
 
-def unpack_key(family: Family, set_name: str, data: bytes) -> Key:
-    """The frontend that an element belongs to."""
+def unpack_key(family: Family, match: Match, data: bytes) -> Key:
     address = ANY[family]
-    if SETS[set_name].door == "addr":
+    if match == "addr":
         address, data = data[: len(address)], data[len(address) :]
-    if set_name.startswith("allowed-"):
-        return Key(address, PROTOCOLS[set_name.removeprefix("allowed-").upper()], int.from_bytes(data[:2]))
     return Key(address, int.from_bytes(data[:1]), int.from_bytes(data[4:6]))

@@ -1,13 +1,13 @@
 """The note that each table carries about itself, as the comment of one rule."""
 
-from collections.abc import Collection
 from hashlib import blake2b
 from typing import NamedTuple
 
 from kpx.dataplane.nftables import statements
 from kpx.dataplane.nftables.kernel import Kernel, StoredRule
-from kpx.dataplane.nftables.layout import BASE_CHAINS, MARKER_CHAIN, TABLE, versioned
+from kpx.dataplane.nftables.layout import MARKER_CHAIN, TABLE, versioned
 from kpx.dataplane.nftables.messages import Table
+from kpx.dataplane.nftables.skeleton import UNPIN_CHAIN, Skeleton
 from kpx.net import FAMILIES
 
 
@@ -19,7 +19,7 @@ class Marker(NamedTuple):
     mode: str = ""
     generation: str = ""
     rules: str = ""  # a digest of the fixed rules as written
-    seal: str = ""  # and of the same rules as the kernel returned them
+    checksum: str = ""  # and of the same rules as the kernel returned them
 
     @property
     def number(self) -> int:
@@ -48,9 +48,13 @@ def node_marker() -> Marker | None:
         return next(filter(None, [read_marker(kernel, table) for table in tables]), None)
 
 
-def seal(stored: list[StoredRule], fixed: Collection[str], generation: int) -> str:
-    names = {*BASE_CHAINS, *(versioned(name, generation) for name in fixed)}
+def checksum(stored: list[StoredRule], skeleton: Skeleton, generation: int) -> str:
+    names = {versioned(name, generation) for name in (*skeleton.chains, UNPIN_CHAIN)}
     total = blake2b(digest_size=6)
     for rule in sorted((rule for rule in stored if rule.chain in names), key=lambda rule: rule.chain):
         total.update(rule.chain.encode() + rule.code)
     return total.hexdigest()
+
+
+def rules_digest(skeleton: Skeleton) -> str:
+    return blake2b(skeleton.text(0).encode(), digest_size=6).hexdigest()

@@ -1,47 +1,50 @@
-"""The fixed rules of one table, as nft text. No Service appears in them."""
+"""The fixed rules of one table, as nft text. No Service appears in them.
+
+Every nft from 0.9.8 on must be able to list these rules and load them again. So sets have plain types, and
+a number passes from one rule to the next in the packet's `meta priority`, which is cleared afterwards.
+"""
 
 import re
 from collections.abc import Iterator
+from ipaddress import ip_address
 
 from kpx.dataplane import masquerade
+from kpx.dataplane.nftables import layout
 from kpx.dataplane.nftables.layout import (
-    ALLOWED,
-    BASE_CHAINS,
-    DOORS,
-    DRAW_SIZES,
-    HASH_SEED,
+    BANKS,
+    FILTERS,
+    HOOKS,
     IP,
-    KEY_FIELDS,
     MARKER_CHAIN,
+    MATCHES,
+    MAX_PINS,
+    PINS,
+    POOL_MAPS,
+    ROLES,
+    SELECTORS,
     SETS,
     TABLE,
-    Door,
+    TIMEOUTS,
     Field,
-    SetShape,
-    lanes,
+    Match,
+    Shape,
+    filter_map,
 )
-from kpx.dataplane.slots import HASH_SIZES
 from kpx.errors import InputError
 from kpx.frontend import NodeRules
-from kpx.net import PROTOCOL_NAMES, Family
+from kpx.net import ANY, Family
 
-HAIRPIN_SET = "equal-bytes"
-# Drawn 7 x 7 times, the emptiest pool (one slot in 8) misses 0.14 % of the time, and then falls
-# to the next smaller size, which is full.
-_DRAWS = 7
-_ADDRESS_OFFSETS = {4: (12, 16, 4), 6: (8, 24, 16)}  # source, destination and size in the IP header
 REFUSE = ["meta l4proto tcp reject with tcp reset", "reject"]
+UNPIN_CHAIN = "unpin"  # its rule is added by netlink, because older libraries compile it wrongly for IPv6
+PORT_ID_CHAIN = "service-port-id"
+_NUMBER = "meta priority"
+_WITH_PORTS = "meta l4proto { tcp, udp, sctp }"  # nft wants this before it handles a port
+
+Chains = dict[str, list[str]]
 
 
-def key_expression(family: Family, fields: tuple[Field, ...]) -> str:
-    words = {
-        "address": f"{IP[family]} daddr",
-        "protocol": "meta l4proto",
-        "port": "th dport",
-        "slot": "numgen random mod 2",
-        "source": f"{IP[family]} saddr",
-    }
-    return " . ".join(words[field] for field in fields)
+def _has(flag: int) -> str:
+    return f"{_NUMBER} & {flag:#x} != 0"
 
 
 class Skeleton:
@@ -50,9 +53,14 @@ class Skeleton:
     def __init__(self, family: Family, rules: NodeRules, ipvs: bool) -> None:
         self._family, self._rules, self._ipvs = family, rules, ipvs
         self._ip = IP[family]
-        self._bit = 1 << rules.masquerade_bit
-        self._mark = f"meta mark set meta mark | {self._bit:#x}"
-        self.chains = self._chains()
+        self._mark = f"meta mark set meta mark | {1 << rules.masquerade_bit:#x}"
+        self.chains = self._hooked() | self._after_dnat()
+        for match in MATCHES:
+            self.chains[match] = [f"{_has(layout.SECOND_BANK)} goto {match}-b~", f"goto {match}-a~"]
+            for bank in (0, 1):
+                self.chains |= (
+                    self._bank(match, bank) | self._pool(match, bank, 0) | self._pool(match, bank, 1)
+                )
 
     def text(self, generation: int) -> str:
         return "\n".join(self._lines()).replace("~", f".{generation}") + "\n"
@@ -60,31 +68,38 @@ class Skeleton:
     def _lines(self) -> Iterator[str]:
         yield f"table {self._ip} {TABLE} {{"
         for name, shape in SETS.items():
-            yield f"\t{'map' if shape.value else 'set'} {name}~ {{ {self._declare(name, shape)}; }}"
-        pairs = ", ".join(f"{n} . {n}" for n in range(256))
-        yield f"\tset {HAIRPIN_SET}~ {{ typeof @nh,0,8 . @nh,0,8; elements = {{ {pairs} }}; }}"
+            yield f"\t{'map' if shape.value else 'set'} {name}~ {{ {self._declare(shape)}; }}"
+        # The default timeout is for rules that an administrator restored: nft lists them without theirs.
+        pins = self._declare(Shape(("number", "address"), "number"))
+        yield f"\tmap {PINS} {{ {pins}; size {MAX_PINS}; flags dynamic,timeout; timeout 3h; }}"
         yield f"\tchain {MARKER_CHAIN} {{ }}"
-        for name, hook in BASE_CHAINS.items():
-            yield f"\tchain {name} {{ {hook}; policy accept; }}"
+        yield f"\tchain {UNPIN_CHAIN}~ {{ }}"
+        for name, hook in HOOKS.items():
+            place = f"type {hook.type} hook {hook.name} priority {hook.priority}"
+            yield f"\tchain {name} {{ {place}; policy accept; }}"
         for name, rules in self.chains.items():
             yield f"\tchain {name}~ {{"
             yield from (f"\t\t{rule}" for rule in rules)
             yield "\t}"
         yield "}"
 
-    def _declare(self, name: str, shape: SetShape) -> str:
-        counted = self._rules.count_traffic and name.endswith(("-counted", "-endpoints"))
-        options = "; counter" if counted else "; flags interval" if "source" in shape.fields else ""
-        if shape.value == "target":
-            return (
-                f"typeof {key_expression(self._family, shape.fields)} : {self._ip} daddr . th dport{options}"
-            )
-        types = {"protocol": "inet_proto", "port": "inet_service"}
-        key = " . ".join(types.get(field, f"ipv{self._family}_addr") for field in shape.fields)
-        return f"type {key}{' : verdict' if shape.value else ''}{options}"
+    def _declare(self, shape: Shape) -> str:
+        types: dict[Field, str] = {
+            "address": f"ipv{self._family}_addr",
+            "range": f"ipv{self._family}_addr; flags interval",
+            "protocol": "inet_proto",
+            "port": "inet_service",
+            "number": "classid",
+            "verdict": "verdict",
+        }
+        value = f" : {types[shape.value]}" if shape.value else ""
+        return f"type {' . '.join(types[field] for field in shape.key)}{value}{'; counter' * shape.counted}"
 
-    def _key(self, door: Door) -> str:
-        return key_expression(self._family, KEY_FIELDS[door])
+    def _key(self, match: Match) -> str:
+        return f"{self._ip} daddr . " * (match == "addr") + "meta l4proto . th dport"
+
+    def _original_key(self, match: Match) -> str:
+        return f"ct original {self._ip} daddr . " * (match == "addr") + "meta l4proto . ct original proto-dst"
 
     def _pod(self, operator: str) -> str | None:
         pods = self._rules.pods
@@ -95,40 +110,37 @@ class Skeleton:
         cidrs = [str(cidr) for cidr in pods.cidrs if cidr.family == self._family]
         return f"{self._ip} saddr {operator} {{ {', '.join(cidrs)} }}" if cidrs else None
 
-    def _chains(self) -> dict[str, list[str]]:
-        ip = self._ip
-        chains = {
-            "nat-prerouting": [*self._health_ports(), "goto services~"],
-            "nat-output": ["goto services~"],
-            "nat-postrouting": self._postrouting(),
-            "filter-forward": ["ct state new goto unserved~"],
-            "filter-output": [
+    def _hooked(self) -> Chains:
+        ip, bit = self._ip, f"{1 << self._rules.masquerade_bit:#x}"
+        # Before Linux 6.17 a lookup can miss an element at the instant of its replacement. The next cannot.
+        find = {m: [f"{_NUMBER} set {self._key(m)} map @{m}-frontends~ goto {m}~"] * 2 for m in MATCHES}
+        return {
+            "incoming": [*self._health_ports(), "goto services~"],
+            "services": [*find["addr"], f"{ip} daddr @node-addresses~ goto node-ports~"],
+            "node-ports": find["port"],
+            "delivered": ["ct status dnat goto translated~"],
+            "leaving": [
+                "ct status dnat jump translated~",
+                # The bit is cleared so that a tunnel's outer packet, which inherits it, is left alone.
+                f"meta mark & {bit} != 0 meta mark set meta mark ^ {bit} masquerade fully-random",
+                "goto hairpin~",
+            ],
+            "hairpin": [*self._differing_bits(), "fib saddr type != local masquerade fully-random"],
+            "forwarded": ["ct state new goto unserved~"],
+            "sent": [
                 f"ct state new {ip} daddr . tcp dport @api-servers~ accept",
                 "ct state new goto unserved~",
             ],
-            "services": [
-                f"{self._key('addr')} @addr-frontends~ goto addr~",
-                f"{ip} daddr @node-addresses~ {self._key('port')} @port-frontends~ goto port~",
-            ],
             # After DNAT, so only what no frontend took is still aimed at these addresses.
-            "unserved": [
-                f"{ip} daddr @cluster-ips~ goto refuse~",
-                *(f"{ip} daddr {c} drop" for c in self._rules.service_cidrs if c.family == self._family),
-            ],
-            "source-filter": [
-                *(
-                    f"{ip} daddr . {PROTOCOL_NAMES[protocol].lower()} dport . {ip} saddr @{name}~ return"
-                    for protocol, name in ALLOWED.items()
-                ),
-                "drop",
+            "unserved": [f"{ip} daddr @cluster-ips~ goto other-port~", f"{ip} daddr @service-cidrs~ drop"],
+            "other-port": [
+                "ct status dnat goto refuse~",
+                # The frontend came just after the packet passed the NAT hook. The client's retry will work.
+                f"{_NUMBER} set {self._key('addr')} map @addr-frontends~ drop",
+                "goto refuse~",
             ],
             "refuse": REFUSE,
         }
-        for door in DOORS:
-            chains |= self._door(door)
-            for lane in lanes(door):
-                chains |= self._lane(door, lane)
-        return chains
 
     def _health_ports(self) -> list[str]:
         """IPVS users' load balancers ask for health at their own address, which kpx does not bind."""
@@ -137,70 +149,92 @@ class Skeleton:
         outside = self._pod("!=") or ""
         return [f"{self._ip} daddr . tcp dport @health-ports~ {outside} fib daddr type != local redirect"]
 
-    def _postrouting(self) -> list[str]:
-        # nft cannot compare two fields, so each byte of the source is looked up with its twin in
-        # the destination. That finds every hairpin without a list of endpoints.
-        source, destination, size = _ADDRESS_OFFSETS[self._family]
-        equal = " ".join(
-            f"@nh,{(source + n) * 8},8 . @nh,{(destination + n) * 8},8 @{HAIRPIN_SET}~"
-            for n in reversed(range(size))
-        )
-        bit = f"{self._bit:#x}"
-        return [
-            # The bit is cleared so that a tunnel's outer packet, which inherits it, is left alone.
-            f"meta mark & {bit} != 0 meta mark set meta mark ^ {bit} masquerade fully-random",
-            f"{equal} fib saddr type != local masquerade fully-random",
-        ]
+    def _differing_bits(self) -> Iterator[str]:
+        """nft cannot compare two fields. Most packets leave at the first or second bit."""
+        ip, size = self._ip, len(ANY[self._family])
+        zero = ip_address(bytes(size))
+        for bit in (ip_address((1 << n).to_bytes(size)) for n in range(size * 8)):
+            for source, destination in (("!=", "=="), ("==", "!=")):
+                yield f"{ip} saddr & {bit} {source} {zero} {ip} daddr & {bit} {destination} {zero} return"
 
-    def _door(self, door: Door) -> dict[str, list[str]]:
-        key, mark = self._key(door), self._mark
-        main, inside = lanes(door)
-        entry = [
-            f"{key} @{door}-reject~ goto refuse~",
-            f"{key} @{door}-masquerade~ {mark}",
-            f"{key} @{door}-split~ goto {door}-split~",
-        ]
-        if door == "addr":
-            entry.insert(0, f"{key} @addr-filtered~ jump source-filter~")
-            # Any frontend that gets here unmarked is a ClusterIP.
-            clients = {
-                "masquerade-all": "",
-                "not-a-pod": f"{self._pod('!=')} ",
-                "bound-source": f"{self._ip} saddr @cluster-ips~ ",
-            }
-            entry += [
-                clients[c] + mark for c in masquerade.for_cluster_ips(self._rules, self._family, self._ipvs)
+    def _after_dnat(self) -> Chains:
+        """Only now is the endpoint known, so this is where a pin is made and the endpoint is counted."""
+        ip = self._ip
+
+        def look_up(match: Match, role: str) -> str:
+            node = f"ct original {ip} daddr @node-addresses~ " * (match == "port")
+            return f"{node}{_WITH_PORTS} {_NUMBER} set {self._original_key(match)} map @{match}-{role}~"
+
+        chains = {
+            "translated": [f"{look_up(m, 'frontends')} goto {m}-translated~" for m in MATCHES],
+            PORT_ID_CHAIN: [f"{look_up(m, 'affinity')} return" for m in MATCHES],
+        }
+        for m in MATCHES:
+            count = f"{_WITH_PORTS} {self._original_key(m)} . {ip} daddr . th dport @{m}-counted-endpoints~"
+            chains[f"{m}-translated"] = [
+                *[count] * self._rules.count_traffic,
+                f"{_NUMBER} & {layout.AFFINITY:#x} vmap @{TIMEOUTS}~",
+                f"{_NUMBER} set 0",
             ]
-        pod = self._pod("==")
-        split = [
-            *([f"{pod} goto {inside}-pool~"] if pod else []),
-            f"fib saddr type local {mark} goto {inside}-pool~",
-            f"goto {main}-pool~",
-        ]
-        return {door: [*entry, f"goto {main}-pool~"], f"{door}-split": split}
-
-    def _lane(self, door: Door, lane: str) -> dict[str, list[str]]:
-        key = self._key(door)
-
-        def dnat(slot: str) -> str:
-            return f"dnat {self._ip} to {key} . {slot} map @{lane}-endpoints~"
-
-        pool = [f"{key} @{lane}-drop~ drop"]
-        if self._rules.count_traffic:
-            pool.append(f"{key} @{door}-counted~")
-        if self._ipvs and lane == door:
-            pool.append(f"{key} @{door}-ipvs~ accept")
-        pool.append(f"{key} vmap @{lane}-own~")
-        for size in HASH_SIZES:
-            slot = f"jhash {self._ip} saddr mod {size} seed {HASH_SEED:#x}"
-            pool.append(f"{key} @{lane}-hash-{size}~ {dnat(slot)}")
-        pool += [f"{key} @{lane}-upto-{size}~ jump {lane}-upto-{size}~" for size in DRAW_SIZES[1:]]
-        # A packet that races with a commit may find nothing. Dropped, it leaves no conntrack
-        # entry, and the client's retry works.
-        pool += [f"jump {lane}-upto-{DRAW_SIZES[0]}~", "drop"]
-        chains = {f"{lane}-pool": pool}
-        for full, size in zip((1, *DRAW_SIZES), DRAW_SIZES, strict=False):
-            draw = f"{lane}-draw-{size}"
-            chains[f"{lane}-upto-{size}"] = [*[f"jump {draw}~"] * _DRAWS, dnat(f"numgen random mod {full}")]
-            chains[draw] = [dnat(f"numgen random mod {size}")] * _DRAWS
         return chains
+
+    def _bank(self, match: Match, bank: int) -> Chains:
+        """The flags are all tested before any lookup overwrites them."""
+        name, mark, pod = f"{match}-{BANKS[bank]}", self._mark, self._pod("==")
+        clients = {
+            "masquerade-all": "",
+            "not-a-pod": f"{self._pod('!=')} ",
+            "bound-source": f"{self._ip} saddr @cluster-ips~ ",
+        }
+        # Any frontend with an address that is neither marked nor split is a ClusterIP.
+        causes = masquerade.for_cluster_ips(self._rules, self._family, self._ipvs) * (match == "addr")
+        chains = {
+            name: [
+                f"{_has(layout.REJECT)} goto {name}-reject~",
+                f"{_has(layout.MASQUERADE)} {mark}",
+                f"{_has(layout.SPLIT)} jump {name}-split~",
+                *(f"{_NUMBER} & {layout.SPLIT:#x} == 0 {clients[cause]}{mark}" for cause in causes),
+                *[f"{_has(layout.IPVS)} goto {name}-ipvs~"] * self._ipvs,
+                f"goto {name}-main~",
+            ],
+            f"{name}-split": [
+                *([f"{pod} goto {name}-inside~"] if pod else []),
+                f"fib saddr type local {mark} goto {name}-inside~",
+            ],
+            f"{name}-reject": [self._filter(match, bank), "goto refuse~"],
+        }
+        if self._ipvs:
+            counted = [f"{self._key(match)} @{match}-counted~"] * self._rules.count_traffic
+            chains[f"{name}-ipvs"] = [self._filter(match, bank), *counted, f"{_NUMBER} set 0 accept"]
+        return chains
+
+    def _filter(self, match: Match, bank: int) -> str:
+        chain = f"{_NUMBER} set {self._key(match)} map @{filter_map(match, bank)}~"
+        return f"{_has(layout.FILTERED)} {chain} {_NUMBER} vmap @{FILTERS}~"
+
+    def _pool(self, match: Match, bank: int, role: int) -> Chains:
+        name, key = f"{match}-{BANKS[bank]}-{ROLES[role]}", self._key(match)
+        maps, dnat = POOL_MAPS[match, bank, role], f"jump {name}-dnat~"
+        port_id, selector = (f"{_NUMBER} set {key} map @{m}~" for m in (f"{match}-affinity", maps.selector))
+        pin = f"{_NUMBER} set {_NUMBER} . {self._ip} saddr map @{PINS}"
+        address = f"{_WITH_PORTS} dnat to {key} . {_NUMBER} map @{maps.addresses}~"
+        return {
+            name: [
+                self._filter(match, bank),
+                *[f"{selector} {key} @{match}-counted~"] * self._rules.count_traffic,
+                f"{port_id} {pin} jump {name}-pinned~",
+                f"{selector} {_NUMBER} vmap @{SELECTORS}~",
+                dnat,
+                dnat,
+                # The pool shrank just after the slot was picked. Only an empty one lacks the first slot.
+                f"{_NUMBER} set 0 {dnat}",
+                dnat,
+                "drop",
+            ],
+            # A pin whose endpoint is not in this pool ends here.
+            f"{name}-pinned": [dnat, f"{port_id} jump {UNPIN_CHAIN}~"],
+            f"{name}-dnat": [
+                f"{address} : {key} map @{maps.port}~",
+                f"{address} : {key} . {_NUMBER} map @{maps.ports}~",
+            ],
+        }

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from kpx.config import gates
+from kpx.config import gates, values
 from kpx.config.settings import Conntrack, Ipvs, Settings
 from kpx.config.table import BY_FIELD, BY_FLAG, Option
 from kpx.errors import InputError
@@ -140,6 +140,20 @@ class Choices:
         if self._get(least) > self._get(period):
             raise self._refuse(least, f"must not be longer than {self._name(period)}")
 
+    def _listener(self, role: str, warnings: list[str]) -> tuple[str, int] | None:
+        """As in kube-proxy, the deprecated port flag yields to a file and to an address that has a port."""
+        field, port = f"{role}BindAddress", self.given.get(f"{role}-port")
+        address: tuple[str, int] | None = self._get(field)
+        if port is None:
+            return address
+        if not self._file:
+            if port == 0:
+                return None
+            address = values.host_port(port).read(self.given.get(field, BY_FIELD[field].default))
+        if address and address[1] != port:
+            warnings.append(f"--{role}-port is ignored: set the port in {self._name(field)}")
+        return address
+
     def _localhost_node_ports(self, warnings: list[str]) -> bool:
         ranges, primary = self._get("nodePortAddresses")
         ipv4 = [cidr for cidr in ranges if cidr.family == 4]
@@ -193,8 +207,8 @@ class Choices:
             remove_kube_proxy_rules=get("remove-kube-proxy-rules"),
             sync_period=get(f"{mode}.syncPeriod"),
             min_sync_period=get(f"{mode}.minSyncPeriod"),
-            healthz_address=get("healthzBindAddress"),
-            metrics_address=get("metricsBindAddress"),
+            healthz_address=self._listener("healthz", warnings),
+            metrics_address=self._listener("metrics", warnings),
             bind_hard_fail=get("bindAddressHardFail"),
             oom_score_adj=get("oomScoreAdj"),
             init_only=get("init-only"),

@@ -37,6 +37,7 @@ _MIN_SYNC = "Least time between two updates."
 _MASQUERADE = "Masquerade all traffic to cluster IPs."
 _MARK = "The bit of the packet mark that asks for masquerading."
 _AS_KUBE_PROXY = "Unset: true, except in nftables mode."
+_OLD_PORT = "Deprecated. The port of a --{}-bind-address that has none. 0 turns that address off."
 _KEEP = "0 leaves the kernel's value."
 _ONE_STREAM = "kpx writes each log line to stderr at once"
 _FEW_REQUESTS = "kpx makes few requests, and backs off when refused"
@@ -128,6 +129,8 @@ OPTIONS = (
            "Serves /healthz, /livez and /readyz. An empty flag turns it off."),
     Option("metrics-bind-address", "metricsBindAddress", v.host_port(10249), "127.0.0.1:10249",
            "Serves /metrics, /proxyMode and /configz. An empty flag turns it off."),
+    Option("healthz-port", "", v.integer(0, 65535), 10256, _OLD_PORT.format("healthz")),
+    Option("metrics-port", "", v.integer(0, 65535), 10249, _OLD_PORT.format("metrics")),
     Option("bind-address-hard-fail", "bindAddressHardFail", v.BOOLEAN, False,
            "Exit if either address cannot be bound, instead of trying again."),
     Option("traffic-metrics", "", v.BOOLEAN, False, "Export traffic counters for each Service port."),

@@ -79,6 +79,8 @@ def test_no_flags_give_the_defaults_of_settings():
         ("--metrics-bind-address=", "metrics_address", None),
         ("--metrics-bind-address=0.0.0.0", "metrics_address", ("0.0.0.0", 10249)),
         ("--healthz-bind-address=[::1]:99", "healthz_address", ("::1", 99)),
+        ("--healthz-port=0", "healthz_address", None),
+        ("--metrics-bind-address=::1 --metrics-port=99", "metrics_address", ("::1", 99)),
         ("--bind-address=::", "bind_address", None),
         ("--bind-address=10.0.0.1", "bind_address", bytes([10, 0, 0, 1])),
         ("--master=", "master", ""),
@@ -233,6 +235,12 @@ def test_the_mode_the_addresses_and_a_switch_decide_localhost_node_ports(
     assert found.localhost_node_ports is answers
     said = list(found.warnings)
     assert [warning in line for line in said] == ([True] if warning else [])
+
+
+def test_a_deprecated_port_flag_that_has_no_effect_says_so(config):
+    for found in (parse("--healthz-port=99"), parse(config("mode: nftables"), "--healthz-port=0")):
+        assert found.healthz_address == ("0.0.0.0", 10256)
+        assert [warning.partition(":")[0] for warning in found.warnings] == ["--healthz-port is ignored"]
 
 
 def test_an_ipv6_bind_address_in_the_file_moves_the_default_listeners(config):

@@ -137,7 +137,7 @@ def test_cleanup_hands_over_to_another_proxy_without_losing_a_packet(node, sync)
             sync(deployment.service("web", VIP, PODS[0]))
             with flood(node, address) as packets:
                 node.run("kpx", "cleanup")
-            assert packets["translated"] == packets["sent"]
+            assert list(packets) == [join(pod, 8080)]
     finally:
         node.run("nft", "delete table ip6 other")
 

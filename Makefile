@@ -8,9 +8,10 @@ LABS ?= 4
 VM_LABS ?= 2
 # More pytest arguments, as in: make test-nftables ARGS='-k affinity'
 ARGS ?=
+ARM64_TESTS ?= tests/dataplane/test_netlink.py
 PYTEST := pytest -q --timeout 900 $(ARGS)
 
-.PHONY: soak demo test test-unit test-nftables test-ipvs test-vm test-install parity lint setup
+.PHONY: soak demo test test-unit test-nftables test-ipvs test-vm test-install test-arm64 parity lint lint-workflows setup
 .NOTPARALLEL:
 
 demo:
@@ -44,6 +45,11 @@ test-vm: setup
 test-install: setup
 	$(PY) -m e2e.install
 
+# The netlink packing depends on the architecture's sizes and alignment.
+test-arm64: setup
+	@scripts/setup-arm64
+	.tools/arm64/bin/python -m $(PYTEST) $(ARM64_TESTS)
+
 parity: setup
 	$(SEALED) $(PYTEST) e2e -n $(LABS) --proxy kube-proxy
 
@@ -53,6 +59,11 @@ lint:
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+lint-workflows:
+	@[ -e .tools/actionlint/bin/actionlint ] || micromamba create --quiet --yes \
+		--prefix $(CURDIR)/.tools/actionlint --override-channels --channel conda-forge actionlint shellcheck
+	PATH="$(CURDIR)/.tools/actionlint/bin:$$PATH" actionlint
 
 # As in: make soak SOAK='--seconds 3600 --seed 7'
 soak: setup

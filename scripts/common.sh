@@ -55,3 +55,33 @@ apt_unpack() {
     done
     rm -r "$downloads"
 }
+
+# debian_unpack DIR RELEASE ARCHITECTURE PACKAGE...: packages of any Debian release, with all that they depend on.
+debian_unpack() {
+    local into=$1 release=$2 architecture=$3 mirror work package
+    shift 3
+    echo "Unpacking Debian $release's $* for $architecture into ${into#"$PWD"/}"
+    apt_install debian-archive-keyring
+    apt_update
+    # The machine's own Debian mirror, if it has one.
+    mirror=${DEBIAN_MIRROR:-$(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian' | sed -n 1p)}
+    if [ -z "$mirror" ]; then # Ubuntu has none, but its debootstrap knows Debian's.
+        apt_install debootstrap
+        mirror=$(sed -n 's/^DEF_MIRROR="\(.*\)"/\1/p' /usr/sbin/debootstrap)
+    fi
+    work=$(mktemp -d)
+    chmod 755 "$work"
+    mkdir -p "$work"/{lists,archives}/partial "$into"
+    touch "$work/status"
+    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $release main" >"$work/sources.list"
+    local apt=(apt-get -qq -o Dir::Etc::SourceList="$work/sources.list" -o Dir::Etc::SourceParts=/dev/null
+        -o Dir::State::Lists="$work/lists" -o Dir::State::Status="$work/status" -o Dir::Cache="$work"
+        -o Dir::Cache::Archives="$work/archives" -o Acquire::Check-Valid-Until=false -o Debug::NoLocking=true
+        -o APT::Architecture="$architecture" -o APT::Architectures="$architecture")
+    "${apt[@]}" update
+    "${apt[@]}" install --download-only --no-install-recommends "$@" >/dev/null
+    for package in "$work"/archives/*.deb; do
+        dpkg-deb --extract "$package" "$into"
+    done
+    rm -rf "$work"
+}

@@ -10,8 +10,6 @@ from e2e.kind import images
 from e2e.kind.cluster import IMAGE
 from e2e.lab.seal import ROOT, LabError, exec_sealed, search_path
 
-ARCHIVES = ROOT / "build/kind-images"
-
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m e2e.kind", description=__doc__)
@@ -25,10 +23,9 @@ def main() -> None:
     if not options.command:
         parser.error("name a command, such as bash")
     os.environ["PATH"] = search_path()
-    ARCHIVES.mkdir(parents=True, exist_ok=True)
     try:
         kpx = options.prebuilt or images.build(options.image)
-        found = images.prepare(ARCHIVES, kpx, options.node_image, options.test_image, options.released)
+        found = images.prepare(kpx, options.node_image, options.test_image, options.released)
     except (LabError, subprocess.CalledProcessError) as error:
         sys.exit(str(error))
     create = [sys.executable, "-m", "e2e.kind.create", json.dumps(found, default=str)]

@@ -63,6 +63,9 @@ def create(archives: Mapping[str, str]) -> None:
         import_image(archive, name)
     create_nodes(cluster)
     cluster.save_kube_proxy()
+    # DNS stays off the control plane, so that it goes on answering while a test restarts that node.
+    patch = '[{"op": "remove", "path": "/spec/template/spec/tolerations"}]'
+    cluster.kubectl("-n", "kube-system", "patch", "deployment/coredns", "--type=json", f"--patch={patch}")
     cluster.load(*(archives.keys() - {NODE_IMAGE}))
     for name, number in OUTSIDE.items():
         python, *arguments = backend_command(name)

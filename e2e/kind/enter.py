@@ -2,18 +2,22 @@
 
 import argparse
 import contextlib
+import hashlib
 import os
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 
+from e2e.kind import images
 from e2e.kind.cluster import IMAGE, STATE, Cluster, run
 from e2e.kind.create import import_image
-from e2e.kind.images import build, save
 from e2e.lab.seal import ROOT, is_sealed, search_path
 
-_BUILT = "localhost/kpx:built"  # the last full build, which --reload starts from
+# A full build is needed only when one of these files changes. Other changes are laid over it.
+_INPUTS = b"".join((ROOT / name).read_bytes() for name in ("Dockerfile", "requirements.txt"))
+_TAG = f"built-{hashlib.sha256(_INPUTS).hexdigest()[:12]}"
+_BUILT, _IMPORTED, _ARCHIVE = f"localhost/kpx:{_TAG}", STATE / _TAG, images.ARCHIVES / "kpx.tar"
 _DOCKERFILE = f"""FROM {_BUILT}
 COPY kpx /tmp/kpx
 COPY image-entrypoint.py /usr/local/bin/kpx
@@ -35,9 +39,10 @@ def find_cluster() -> str:
 
 
 def reload() -> None:
-    """Put this checkout's source on top of the last full build."""
-    if not run("docker", "images", "--quiet", _BUILT):
-        run("docker", "tag", IMAGE, _BUILT)
+    """Put this checkout's source on top of a full build."""
+    if not _IMPORTED.exists():
+        import_image(str(_ARCHIVE), _BUILT)
+        _IMPORTED.touch()
     with tempfile.TemporaryDirectory(dir=STATE) as context:
         shutil.copytree(ROOT / "kpx", f"{context}/kpx", ignore=shutil.ignore_patterns("__pycache__"))
         shutil.copy(ROOT / "scripts/image-entrypoint.py", context)
@@ -48,25 +53,19 @@ def reload() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m e2e.kind.enter", description=__doc__)
     parser.add_argument("--reload", action="store_true", help="first put this checkout's kpx in the image")
-    parser.add_argument("--rebuild", action="store_true", help="first build the image, for a new dependency")
     parser.add_argument("command", nargs=argparse.REMAINDER, help="default: a shell")
     options = parser.parse_args()
-    archive = ROOT / "build/kind-images/kpx.tar"
     os.environ["PATH"] = search_path()
     if not is_sealed():
         pid = find_cluster()
-        if options.rebuild:
-            archive.parent.mkdir(parents=True, exist_ok=True)
-            save(build(_BUILT), archive)
+        if options.reload and not Path(f"/proc/{pid}/root{_IMPORTED}").exists():
+            images.save(images.build(_BUILT), _ARCHIVE)
         enter = ["nsenter", f"--target={pid}", "--net", "--mount", "--pid", f"--wdns={Path.cwd()}"]
         os.execvp("nsenter", [*enter, sys.executable, "-m", "e2e.kind.enter", *sys.argv[1:]])
     os.environ["DOCKER_HOST"] = "unix:///run/docker.sock"
     cluster = Cluster()
-    if options.rebuild:
-        import_image(str(archive), IMAGE)
-    elif options.reload:
+    if options.reload:
         reload()
-    if options.rebuild or options.reload:
         cluster.load(IMAGE)
     command = options.command or ["bash"]
     os.execvp(command[0], command)

@@ -13,6 +13,7 @@ from e2e.lab.seal import ROOT, LabError
 
 NODE_IMAGE = "localhost/kpx-node:dev"
 KINDS_OWN = "kindest/node:v1.34.3"
+ARCHIVES = ROOT / "build/kind-images"
 _BUILT_NODE = ROOT / ".tools/kind-node.tar"
 _ROOT = [] if os.geteuid() == 0 else ["sudo"]  # scripts/build-image uses root's buildah store
 
@@ -21,21 +22,18 @@ def _succeeds(*argv: str | Path) -> bool:
     return bool(shutil.which(argv[0])) and subprocess.run(argv, capture_output=True).returncode == 0
 
 
-def _has_docker() -> bool:
-    return _succeeds("docker", "info")
-
-
 def _in_docker(image: str) -> bool:
     """Whether the machine's Docker has the image, or can pull it."""
-    return _has_docker() and (
-        _succeeds("docker", "image", "inspect", image) or _succeeds("docker", "pull", image)
-    )
+    if _succeeds("docker", "image", "inspect", image):
+        return True
+    return not image.startswith("localhost/") and _succeeds("docker", "pull", image)
 
 
 def save(image: str, archive: Path) -> Path:
     """`image` is an archive already, or is in Docker's store, in its registries or in buildah's store."""
     if Path(image).is_file():
         return Path(image).resolve()
+    archive.parent.mkdir(parents=True, exist_ok=True)
     archive.unlink(missing_ok=True)
     if _in_docker(image):
         subprocess.run(["docker", "save", f"--output={archive}", image], check=True)
@@ -55,12 +53,13 @@ def build(image: str, source: Path = ROOT) -> str:
 
 def released(archive: Path) -> Path:
     """The image of the released commit, which never changes and so is built once."""
+    image = f"localhost/kpx:{COMMIT}"
     try:
-        return save(RELEASED_IMAGE, archive)
+        return save(image, archive)
     except LabError:
         with tempfile.TemporaryDirectory() as source:
             export_released(Path(source))
-            return save(build(RELEASED_IMAGE, Path(source)), archive)
+            return save(build(image, Path(source)), archive)
 
 
 def export_released(directory: Path) -> None:
@@ -79,11 +78,11 @@ def node(image: str, archive: Path) -> Path:
     return _BUILT_NODE
 
 
-def prepare(directory: Path, kpx: str, node_image: str, test: str, with_released: bool) -> dict[str, Path]:
+def prepare(kpx: str, node_image: str, test: str, with_released: bool) -> dict[str, Path]:
     """The archive for each of the names that the cluster uses."""
-    archives = {IMAGE: save(kpx, directory / "kpx.tar")}
-    archives[TEST_IMAGE] = save(test, directory / "test.tar") if test else archives[IMAGE]
-    archives[NODE_IMAGE] = node(node_image, directory / "node.tar")
+    archives = {IMAGE: save(kpx, ARCHIVES / "kpx.tar")}
+    archives[TEST_IMAGE] = save(test, ARCHIVES / "test.tar") if test else archives[IMAGE]
+    archives[NODE_IMAGE] = node(node_image, ARCHIVES / "node.tar")
     if with_released:
-        archives[RELEASED_IMAGE] = released(directory / "released.tar")
+        archives[RELEASED_IMAGE] = released(ARCHIVES / "released.tar")
     return archives

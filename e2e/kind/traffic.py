@@ -29,7 +29,7 @@ def labels(pod: str) -> dict[str, str]:
     return {"app": "traffic"} if pod in ENDPOINTS else {}
 
 
-def resolve(host: Host, name: str = "kubernetes.default.svc.cluster.local") -> Outcome:
+def resolve(host: Host, name: str = "kubernetes.default.svc.cluster.local", port: int = 0) -> Outcome:
     """One query to the cluster's DNS. A resolver would try again, and so hide a lost packet."""
     question = b"".join(bytes([len(label)]) + label for label in name.encode().split(b"."))
     with host.entered():
@@ -37,6 +37,7 @@ def resolve(host: Host, name: str = "kubernetes.default.svc.cluster.local") -> O
     with sock:
         sock.settimeout(TIMEOUT)
         try:
+            sock.bind(("", port))
             sock.connect((DNS, 53))
             sock.send(struct.pack("!6H", 1, 0x100, 1, 0, 0, 0) + question + struct.pack("!BHH", 0, 1, 1))
             reply = sock.recv(512)

@@ -25,9 +25,15 @@ from e2e.lab.wait import until
 SYSTEM = ("-n", "kube-system")
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _kpx(kind):
-    kind.use_kpx()
+VARIANTS = [
+    pytest.param([], id="default"),
+    pytest.param(["unprivileged"], id="unprivileged", marks=pytest.mark.long),
+]
+
+
+@pytest.fixture(scope="module", autouse=True, params=VARIANTS)
+def _kpx(kind, request):
+    kind.use_kpx(request.param)
 
 
 def restart_kpx(cluster):
@@ -127,7 +133,7 @@ def test_dns_answers_across_a_coredns_rollout(cluster):
 
     def asked_until_replaced():
         outcomes.update(resolve(pod) for _ in range(20))
-        print(resolve(pod, port=5353))
+        resolve(pod, port=5353)
         return old.isdisjoint(pod_addresses(cluster, "k8s-app=kube-dns", "kube-system"))
 
     cluster.kubectl(*SYSTEM, "rollout", "restart", "deployment/coredns")

@@ -4,6 +4,7 @@ import random
 import re
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from statistics import median
 from typing import Any
@@ -20,7 +21,7 @@ from e2e.lab.wait import IN_VM, SLOWDOWN
 Result = dict[str, Any]
 
 _STARTS, _UPDATES = 5, 60
-_ROUNDS, _HANDSHAKES = 20, 500
+_ROUNDS, _HANDSHAKES = 100, 100
 
 
 def summary(samples: list[float]) -> Result:
@@ -44,39 +45,42 @@ def scrape(trial: Trial) -> str:
 
 def cold(trial: Trial) -> Result:
     """Process start to all Services answering, with the memory and the API traffic of that start."""
-    peaks = []
+    peaks, kernel = [], []
 
     def measure(_: int) -> float:
         trial.new_node()
         seconds = trial.cold_start()
         settle(trial.effort.cap)
         peaks.append(trial.memory.peak)
+        kernel.append(trial.memory.kernel_peak)
         return seconds
 
     if IN_VM:  # the first start would time reading the program's files from the host
         trial.ensure_serving()
     result = repeat(trial, _STARTS, measure) | {"memory": median(peaks), "api_bytes": trial.site.api_bytes()}
     counts = re.findall(r"^rest_client_requests_total\{.*\} (\S+)", scrape(trial), re.MULTILINE)
-    return result | {"api_requests": sum(map(float, counts))}
+    return result | {"api_requests": sum(map(float, counts)), "kernel": median(kernel)}
 
 
-def connect(trial: Trial) -> Result:
-    """A TCP handshake with a Service picked at random, and its ratio to one over loopback.
-
-    The ratio cancels the drift in the machine's speed between one proxy's turn and the next.
-    """
+def before_connect(trial: Trial) -> Result:
+    """No result yet: the handshakes come last, when every proxy has programmed a node."""
     trial.ensure_serving()
-    dice, prober = random.Random(1), trial.site.prober
-    targets = [app.targets()[0] for app in trial.lab.apps if app.protocol == "TCP"]
-    medians, ratios = [], []
+    return {}
+
+
+def connect(trials: list[Trial]) -> list[Result]:
+    """A TCP handshake with a Service picked at random, through each proxy's rules in alternation."""
+    dice, targets = random.Random(1), [a.targets()[0] for a in trials[0].lab.apps if a.protocol == "TCP"]
+    medians: list[list[float]] = [[] for _ in trials]
     for _ in range(_ROUNDS):
-        pairs = [(prober.handshake(t), prober.handshake(None)) for t in dice.choices(targets, k=_HANDSHAKES)]
-        done = [(service, loopback) for service, loopback in pairs if service and loopback]
-        if len(done) < 0.9 * _HANDSHAKES:
-            raise LabError(f"only {len(done)} of {_HANDSHAKES} connections were made at once")
-        medians.append(median(service for service, _ in done))
-        ratios.append(medians[-1] / median(loopback for _, loopback in done))
-    return summary(medians) | {"relative": median(ratios)}
+        chosen = dice.choices(targets, k=_HANDSHAKES)
+        for trial, own in zip(trials, medians, strict=True):
+            with trial.site.client.entered():
+                done = list(filter(None, map(trial.site.prober.handshake, chosen)))
+            if len(done) < 0.9 * _HANDSHAKES:
+                raise LabError(f"{trial.name} made only {len(done)} of {_HANDSHAKES} connections at once")
+            own.append(median(done))
+    return list(map(summary, medians))
 
 
 def timed_change(kind: str) -> Callable[[Trial], Result]:
@@ -154,6 +158,23 @@ def watch(trial: Trial) -> Result:
 
     with trial.lab.caller() as caller, bare_watch(trial.lab) as time_event:
         return repeat(trial, _UPDATES, measure)
+
+
+def listing(trial: Trial) -> Result:
+    """The API server's own share of a cold start: both lists at once, from its cache, as protobuf."""
+
+    def read(kind: str) -> None:
+        with trial.lab.caller() as caller:
+            caller.do(Call("GET", f"{path_of(kind, namespace=None)}?resourceVersion=0"))
+
+    def measure(_: int) -> float:
+        settle()
+        began = time.perf_counter()
+        with ThreadPoolExecutor() as readers:
+            list(readers.map(read, ("Service", "EndpointSlice")))
+        return time.perf_counter() - began
+
+    return repeat(trial, _STARTS, measure)
 
 
 def watch_add(trial: Trial) -> Result:

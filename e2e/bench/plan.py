@@ -3,17 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from e2e.bench import bulk, changes, parts, stress
+from e2e.bench import bulk, changes, cliffs, parts, stress
 from e2e.bench.trial import PROXIES, Effort, Trial
 
 # In the order they run. A restart is late, since a capped one leaves no proxy to go on with.
 PARTS: dict[str, Callable[[Trial], parts.Result]] = {
     "watch": parts.watch,
     "watch-add": parts.watch_add,
+    "list": parts.listing,
     "health": stress.health,
     "bulk": bulk.bulk,
     "cold": parts.cold,
-    "connect": parts.connect,
+    "connect": parts.before_connect,
     **{kind: parts.timed_change(kind) for kind in changes.KINDS},
     "restart": parts.restart,
     "scrape": stress.scraping,
@@ -21,11 +22,14 @@ PARTS: dict[str, Callable[[Trial], parts.Result]] = {
     "churn": stress.churn,
     "flows": stress.flows,
     "pins": stress.pins,
+    **cliffs.PARTS,
 }
+CONNECT = "connect"
 NO_PROXY = "api-server"  # whose result the bare watch is
 PEERS = ("kube-proxy-iptables", "kube-proxy-nftables")
 _COMPARED = ("cold", "connect", "update", "restart")
 _GROWTH = ("cold", "update", "replace", "count", "add", "affinity")
+_FEATURED = ("cold", "update", "count")
 
 Plan = dict[str, dict[str, list[str]]]  # size, proxy, parts
 
@@ -36,17 +40,24 @@ class Profile:
     large: tuple[str, ...]  # kpx alone. The first is the largest
     busy: str  # for churn, flows, pins and traffic metrics
     emulated: str
+    featured: tuple[str, str]  # for round-robin and affinity: the first is also in `compared`
     effort: Effort
 
 
 FULL = Profile(
-    ("1000x10", "10000x2", "5000x50"), ("50000x5", "1000x10+5000", "mix10000"), "10000x2", "500x4", Effort()
+    ("1000x10", "10000x2", "5000x50"),
+    ("50000x5", "1000x10+5000", "mix10000"),
+    "10000x2",
+    "500x4",
+    ("1000x10", "5000x10"),
+    Effort(),
 )
 QUICK = Profile(
     ("100x10", "300x2"),
     ("1000x5", "100x10+500", "mix300"),
     "300x2",
     "30x4",
+    ("100x10", "200x10"),
     Effort(cap=60, budget=1, seconds=3, rate=200, flows=10_000, pins=5_000),
 )
 
@@ -62,6 +73,11 @@ def _everything(profile: Profile) -> set[tuple[str, str, str]]:
         | cells([*profile.compared, *profile.large], [NO_PROXY], ["watch"])
         | cells([profile.compared[0], *profile.large], [NO_PROXY], ["watch-add"])
         | cells([profile.compared[0], *profile.large], ["kpx"], _GROWTH)
+        | cells(profile.compared, [NO_PROXY], ["list"])
+        | cells([f"{profile.featured[0]}a"], ["kpx"], ["cold"])
+        | cells([profile.featured[1], f"{profile.featured[1]}a"], ["kpx"], _FEATURED)
+        | cells(profile.featured[1:], ["kpx-round-robin"], _FEATURED)
+        | cells(profile.featured[1:], ["kpx"], list(cliffs.PARTS))
         | cells(profile.large[:1], ["kpx"], ["health", "idle"])
         | cells([profile.busy], ["kpx"], ["replace", "scrape", "churn", "flows", "pins"])
         | cells([profile.busy], ["kpx-counting"], ["cold", "connect", "update", "scrape"])
@@ -73,12 +89,15 @@ def _everything(profile: Profile) -> set[tuple[str, str, str]]:
 def select(profile: Profile, sizes: Sequence[str], proxies: Sequence[str], names: Sequence[str]) -> Plan:
     """The profile's plan, narrowed. A size and a part that are both named are measured in any case."""
     cells = _everything(profile)
-    known = [*profile.compared, *profile.large, profile.emulated]
+    featured = [size + suffix for size in profile.featured for suffix in ("", "a")]
+    known = [*profile.compared, *featured, *profile.large, profile.emulated]
     for size in sizes:
         for part in names or (_COMPARED if size not in known else ()):
             planned = any(cell[0] == size and cell[2] == part for cell in cells)
             named = [proxy for proxy in proxies if proxy != NO_PROXY]
-            chosen = [NO_PROXY] if part.startswith("watch") else named or ([] if planned else ["kpx"])
+            chosen = (
+                [NO_PROXY] if part.startswith(("watch", "list")) else named or ([] if planned else ["kpx"])
+            )
             cells |= {(size, proxy, part) for proxy in chosen}
     plan: Plan = {}
     for size in dict.fromkeys(sizes or known):

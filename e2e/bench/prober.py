@@ -47,10 +47,9 @@ class Prober:
         self.while_waiting: Callable[[], None] = lambda: None  # may raise, to end a hopeless wait
         with endpoints.entered():
             self._listeners = {"TCP": _listener(socket.SOCK_STREAM), "UDP": _listener(socket.SOCK_DGRAM)}
-        self._loopback = _listener(socket.SOCK_STREAM)
 
     def close(self) -> None:
-        for sock in (*self._listeners.values(), self._loopback):
+        for sock in self._listeners.values():
             sock.close()
 
     def ask(self, target: Target, patience: float = 0, source: tuple[str, int] | None = None) -> str | None:
@@ -96,14 +95,13 @@ class Prober:
                 seconds = self.wait_for(target, began, limit)
         return seconds
 
-    def handshake(self, target: Target | None) -> float | None:
-        """Seconds that a TCP connect takes. With no target it goes over loopback, past no proxy's rules."""
-        listener = self._listeners["TCP"] if target else self._loopback
-        address = target[:2] if target else ("127.0.0.1", TARGET_PORT)
+    def handshake(self, target: Target) -> float | None:
+        """Seconds that a TCP connect takes."""
+        listener = self._listeners["TCP"]
         with socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as sock:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
             began = time.perf_counter()
-            sock.connect_ex(address)
+            sock.connect_ex(target[:2])
             seconds = time.perf_counter() - began
             with suppress(BlockingIOError):
                 while self._receive(listener)[1] != sock.getsockname()[1]:

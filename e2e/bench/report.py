@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from e2e.bench import cliffs
 from e2e.bench.figures import Figure, Unit, figure, judge, megabytes, number, seconds, show, table, verdict
 from e2e.bench.plan import NO_PROXY, PEERS, Profile
 from e2e.bench.results import Results
@@ -11,8 +12,8 @@ Rows = Iterator[list[str]]
 # How many times faster than kube-proxy's better mode, and what share of its memory.
 _TARGETS: dict[str, dict[str, float]] = {
     "1000x10": {"cold": 1, "restart": 1, "update": 10, "peak": 1},
-    "10000x2": {"cold": 1.3, "restart": 1.3, "update": 40, "peak": 0.5},
-    "5000x50": {"cold": 10, "restart": 10, "update": 150, "peak": 0.2},
+    "10000x2": {"cold": 1.5, "restart": 1.3, "update": 80, "peak": 0.5},
+    "5000x50": {"cold": 15, "restart": 10, "update": 300, "peak": 0.143},
 }
 _TIMES = {"cold": "Cold start", "restart": "Restart", "update": "One update"}
 _GROWTH = {
@@ -21,7 +22,7 @@ _GROWTH = {
     "add": ("Add a Service", 4),
     "affinity": ("Replace an endpoint, with affinity", 2),
 }
-_CONNECT_MARGIN = 1.1
+_CONNECT_MARGIN = 1.05
 _CHURN_P99, _IDLE_SHARE = 0.1, 0.01
 # What "flat", "not held up", "bounded" and "answers" are taken to mean.
 _FLAT, _HELD_UP, _BOUNDED, _PROBE_TIMEOUT = 1.1, 0.1, 20e6, 1
@@ -44,11 +45,12 @@ def _compared(results: Results, size: str) -> Rows:
     targets = _TARGETS.get(size, {})
     for part, label in _TIMES.items():
         yield row(f"{label} (ratio: times faster)", part, "seconds", seconds, least=targets.get(part, 0))
-    share = show(figure(results, size, NO_PROXY, "watch"), seconds)
-    yield ["The API server's share of an update", share, share, share, "", "", ""]
+    for part, label in (("list", "a cold start"), ("watch", "an update")):
+        share = show(figure(results, size, NO_PROXY, part), seconds)
+        yield [f"The API server's share of {label}", share, share, share, "", "", ""]
     yield row("Peak memory", "peak", "memory", megabytes, most=targets.get("peak", 0))
-    yield row("Connection set-up", "connect", "seconds", seconds)
-    yield row("Connection set-up, in loopback set-ups", "connect", "relative", number, most=_CONNECT_MARGIN)
+    yield row("Peak kernel memory of a start", "cold", "kernel", megabytes)
+    yield row("Connection set-up", "connect", "seconds", seconds, most=_CONNECT_MARGIN)
     yield row("API requests of a start", "cold", "api_requests", number)
     yield row("API bytes of a start", "cold", "api_bytes", megabytes)
 
@@ -110,11 +112,38 @@ def _under_load(results: Results, profile: Profile) -> Rows:
         yield [f"{label}: failures", failed, "none", verdict(not health["failures"])]
 
 
+def _features(results: Results, profile: Profile) -> Rows:
+    small, large = profile.featured
+    for label, size, proxy, part, most in (
+        ("Cold start, all round-robin", large, "kpx-round-robin", "cold", 2),
+        ("Cold start, all with affinity", f"{small}a", "kpx", "cold", 3),
+        ("Cold start, all with affinity", f"{large}a", "kpx", "cold", 3),
+        ("One update, all round-robin", large, "kpx-round-robin", "update", 2),
+        ("Change the count, all round-robin", large, "kpx-round-robin", "count", 2),
+        ("One update, all with affinity", f"{large}a", "kpx", "update", 2),
+        ("Change the count, all with affinity", f"{large}a", "kpx", "count", 2),
+    ):
+        ours, plain = figure(results, size, proxy, part), figure(results, size.removesuffix("a"), "kpx", part)
+        yield [
+            size.removesuffix("a"),
+            label,
+            show(ours, seconds),
+            show(plain, seconds),
+            *judge(ours, plain, most=most),
+        ]
+
+
+def _cliffs(results: Results, size: str) -> Rows:
+    for part, key, label, limit, unit in cliffs.LINES:
+        if key in (result := results.get(size, "kpx", part)):
+            yield _under(label, result[key], limit, unit)
+
+
 def _counting(results: Results, size: str) -> Rows:
     for label, part, key, unit in (
         ("Cold start", "cold", "seconds", seconds),
         ("One update", "update", "seconds", seconds),
-        ("Connection set-up, in loopback set-ups", "connect", "relative", number),
+        ("Connection set-up", "connect", "seconds", seconds),
         ("Peak memory of a start", "cold", "memory", megabytes),
         ("Peak memory, with scrapes", "scrape", "memory", megabytes),
         ("One scrape", "scrape", "scrape", seconds),
@@ -161,6 +190,16 @@ def markdown(profile: Profile, results: Results) -> str:
             "The cost of a change against size",
             ["Size", "Change", "Median", f"At {profile.compared[0]}", *_VERDICT],
             _growth(results, profile),
+        ),
+        table(
+            "Round-robin and affinity",
+            ["Size", "", "With it", "Plain", *_VERDICT],
+            _features(results, profile),
+        ),
+        table(
+            f"Awkward Services and neighbours: {profile.featured[1]}",
+            ["", "kpx", "Target", "Result"],
+            _cliffs(results, profile.featured[1]),
         ),
         table("Under load and at rest", ["", "kpx", "Target", "Result"], _under_load(results, profile)),
         table(

@@ -4,11 +4,11 @@ import json
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 from e2e.bench.loaded import Lab, loaded
-from e2e.bench.parts import Result
-from e2e.bench.plan import PARTS, PEERS, Plan
+from e2e.bench.parts import Result, connect
+from e2e.bench.plan import CONNECT, PARTS, PEERS, Plan
 from e2e.bench.prober import Capped
 from e2e.bench.results import FROM_VM, Results
 from e2e.bench.trial import Effort, Trial
@@ -37,16 +37,25 @@ def run(plan: Plan, effort: Effort, results: Results, options: list[str]) -> boo
 
 
 def measure(lab: Lab, proxies: dict[str, list[str]], effort: Effort, results: Results) -> bool:
-    good = True
-    for proxy, parts in proxies.items():
-        with closing(Trial(lab, proxy, effort)) as trial:
-            started = True
+    good, programmed = True, []
+    with ExitStack() as nodes:
+        for proxy, parts in proxies.items():
+            trial, started = nodes.enter_context(closing(Trial(lab, proxy, effort))), True
             for part in parts:
                 trial.limit = _limit(lab.size, proxy, part, effort, results)
                 result = _attempt(trial, part) if started else {"skipped": "it did not start"}
-                results.put(lab.size, proxy, part, result)
+                if result:
+                    results.put(lab.size, proxy, part, result)
                 good &= "error" not in result
                 started &= part != "cold" or trial.serving
+            if CONNECT in parts and trial.has_rules:  # its node stays, with the rules and without the proxy
+                trial.stop()
+                trial.site.disconnect()
+                programmed.append(trial)
+            else:
+                trial.close()
+        for trial, result in zip(programmed, connect(programmed) if programmed else (), strict=True):
+            results.put(lab.size, trial.name, CONNECT, result)
     return good
 
 
@@ -62,9 +71,9 @@ def _attempt(trial: Trial, part: str) -> Result:
 
 def _limit(size: str, proxy: str, part: str, effort: Effort, results: Results) -> float:
     """Only kube-proxy's better mode counts, so the second is given up once it has clearly lost."""
-    claimant = results.get(size, PEERS[0], part)
-    if proxy == PEERS[1] and part in ("update", "restart") and "seconds" in claimant:
-        return min(effort.cap, max(_BEATEN * float(claimant["seconds"]), _LEAST_LIMIT))
+    other = results.get(size, PEERS[0], part)
+    if proxy == PEERS[1] and part in ("update", "restart") and "seconds" in other:
+        return min(effort.cap, max(_BEATEN * float(other["seconds"]), _LEAST_LIMIT))
     return effort.cap
 
 

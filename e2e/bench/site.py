@@ -29,19 +29,24 @@ class Site:
         name = f"b{next(_serial)}"
         self.node = network.add_lan_host(name, NODE)
         self._stack.callback(lambda: network.hosts.pop(name).close())
-        self._stack.callback(self.node.ip, "link delete eth0")
+        self._uplink = self._stack.enter_context(ExitStack())
+        self._uplink.callback(self.node.ip, "link delete eth0")
         self.node.ip("link set eth0 address 02:00:00:00:00:01")  # the API server's ARP entry stays true
         self.node.sysctl("net.ipv4.ip_forward", "1")
         self.node.sysctl("net.ipv6.conf.all.forwarding", "1")
-        client = self._attach("client", "10.244.1", CROWD_CIDR, CROWD_CIDR)
+        self.client = self._attach("client", "10.244.1", CROWD_CIDR, CROWD_CIDR)
         # It is the default route too, and forwards nothing, so an untranslated probe ends there.
         endpoints = self._attach("endpoints", "10.244.2", ENDPOINT_CIDR, "0.0.0.0/0")
-        self._stack.enter_context(client.entered())
+        self._stack.enter_context(self.client.entered())
         self.prober = Prober(endpoints)
         self._stack.callback(self.prober.close)
 
     def close(self) -> None:
         self._stack.close()
+
+    def disconnect(self) -> None:
+        """Leave the API server's network, so that another Site can take the node's address."""
+        self._uplink.close()
 
     def api_bytes(self) -> int:
         """Received on the node's uplink, which carries nothing but the API server's replies."""

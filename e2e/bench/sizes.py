@@ -74,14 +74,15 @@ def _varied(app: App, dice: random.Random) -> App:
 
 
 def apps_of(size: str) -> list[App]:
-    """The Services of `1000x10`, `1000x10+5000` (the last is that wide) or `mix10000`."""
+    """The Services of `1000x10`, `1000x10a` (affinity), `1000x10+5000` (the last that wide) or `mix10000`."""
+    size, affinity = size.removesuffix("a"), size.endswith("a")
     found = re.fullmatch(r"([1-9]\d*)x([1-9]\d*)(?:\+([1-9]\d*))?|mix([1-9]\d*)", size)
     if not found or not 2 <= (count := int(found[1] or found[4])) <= (20_000 if found[4] else 60_000):
-        raise ValueError(f"{size} is not a size: write 1000x10, 1000x10+5000 or mix10000")
+        raise ValueError(f"{size} is not a size: write 1000x10, 1000x10a, 1000x10+5000 or mix10000")
     usual = int(found[2] or 10)
     dice, apps, address = random.Random(1), [], FIRST_ENDPOINT
     for number in range(count):
-        app = App(number, address, usual)
+        app = App(number, address, usual, affinity=affinity)
         if number == count - 1:
             app = replace(app, endpoints=int(found[3] or usual), telltale=True)
         elif found[4] and number:

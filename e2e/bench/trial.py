@@ -12,7 +12,7 @@ from e2e.bench.changes import Change
 from e2e.bench.loaded import Lab
 from e2e.bench.site import Site
 from e2e.bench.sizes import CLUSTER_CIDR
-from e2e.bench.usage import MemoryWatch, family, settle
+from e2e.bench.usage import MemoryWatch, family, kernel_memory, settle
 from e2e.lab.addresses import both
 from e2e.lab.proxy import Proxy
 
@@ -20,6 +20,7 @@ from e2e.lab.proxy import Proxy
 PROXIES = {
     "kpx": ("nftables", []),
     "kpx-counting": ("nftables", ["--traffic-metrics"]),
+    "kpx-round-robin": ("nftables", ["--scheduler=round-robin"]),
     "kube-proxy-iptables": ("kube-proxy-iptables", ["--iptables-min-sync-period=1ms"]),
     "kube-proxy-nftables": ("kube-proxy", ["--iptables-min-sync-period=1ms"]),
     "kpx-ipvs": ("ipvs", []),
@@ -51,12 +52,12 @@ class Trial:
     def __init__(self, lab: Lab, name: str, effort: Effort) -> None:
         self.lab, self.name, self.effort = lab, name, effort
         self.limit = effort.cap  # for the measurement at hand
-        self.serving = self._has_site = self._started = False
+        self.serving = self.has_rules = self._has_site = self._started = False
 
     def close(self) -> None:
         self.stop()
         if self._has_site:
-            self._has_site = False
+            self._has_site = self.has_rules = False
             self.site.close()
 
     def new_node(self) -> None:
@@ -67,9 +68,9 @@ class Trial:
 
     def start(self) -> float:
         """Returns the moment just before the process began."""
-        began = time.perf_counter()
+        kernel, began = kernel_memory(), time.perf_counter()
         self.proxy.start(wait=False)
-        self.memory, self._started = MemoryWatch(self.proxy.process.pid), True
+        self.memory, self._started = MemoryWatch(self.proxy.process.pid, kernel), True
         self.site.prober.while_waiting = self.proxy.process.require_running
         return began
 
@@ -89,7 +90,7 @@ class Trial:
         random.Random(1).shuffle(targets)
         began = self.start()
         seconds = self.site.prober.wait_for_all(targets, began, self.effort.cap)
-        self.serving = True
+        self.serving = self.has_rules = True
         return seconds
 
     def ensure_serving(self) -> None:

@@ -56,12 +56,20 @@ def _memory(pid: int) -> tuple[int, int]:
     return 0, 0
 
 
+def kernel_memory() -> int:
+    """The whole machine's, so it means something only as a difference, with nothing else running."""
+    sizes = re.findall(
+        r"^(?:SUnreclaim|VmallocUsed|Percpu):\s*(\d+)", Path("/proc/meminfo").read_text(), re.M
+    )
+    return sum(map(int, sizes)) * 1024
+
+
 class MemoryWatch:
     """Samples resident memory. The kernel's high-water marks cover the time between samples."""
 
-    def __init__(self, pid: int) -> None:
-        self.peak = self.now = 0
-        self._pid = pid
+    def __init__(self, pid: int, kernel_before: int) -> None:
+        self.peak = self.now = self.kernel_peak = 0
+        self._pid, self._kernel_before = pid, kernel_before
         self._seen: set[int] = set()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -83,6 +91,7 @@ class MemoryWatch:
         own, own_peak = _memory(self._pid)
         sizes = [_memory(child) for child in children if child in self._seen or self._has_execed(child)]
         self._seen = children
+        self.kernel_peak = max(self.kernel_peak, kernel_memory() - self._kernel_before)
         self.now = own + sum(now for now, _ in sizes)
         self.peak = max(self.peak, own_peak, own + sum(peak for _, peak in sizes))
 

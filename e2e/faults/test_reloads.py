@@ -1,8 +1,6 @@
 """What must not cause a full load, and what a full load must keep."""
 
 import re
-import subprocess
-import sys
 
 import pytest
 
@@ -11,18 +9,10 @@ from e2e.lab import objects
 from e2e.lab.addresses import both
 from e2e.lab.probe import probe
 from e2e.lab.wait import until
+from e2e.lab.writer import busy_writer
 
 pytestmark = [pytest.mark.usefixtures("deployment"), pytest.mark.proxies("nftables"), pytest.mark.slow_in_vm]
 FULL_LOADS = 'kubeproxy_sync_full_proxy_rules_duration_seconds_count{ip_family="IPv4"}'
-BUSY_WRITER = """
-import time
-from kpx.dataplane.nftables import library
-from kpx.dataplane.nftables.kernel import Kernel
-batch, kernel = library.compile_rules("add table ip busy; delete table ip busy"), Kernel()
-for _ in range(12000):
-    kernel.commit(batch)
-    time.sleep(0.01)
-"""
 
 
 def test_a_start_and_updates_beside_a_busy_nft_writer_need_one_load(net, cluster, start_proxy):
@@ -31,17 +21,13 @@ def test_a_start_and_updates_beside_a_busy_nft_writer_need_one_load(net, cluster
         cluster.apply(
             objects.service(f"wide{n}", f"10.96.8.{n}"), objects.endpoint_slice(f"wide{n}", addresses)
         )
-    with subprocess.Popen(net.node.command(sys.executable, "-c", BUSY_WRITER)) as writer:
-        try:
-            proxy = start_proxy("--iptables-sync-period=1s")
-            for n in range(12):
-                cluster.apply(objects.endpoint_slice("wide0", addresses[: 1000 // (1 + n % 2 * 9)]))
-                cluster.apply(*service("web", WEB, (B, A)[n % 2]))
-                reaches(net, WEB, (B, A)[n % 2])
-            assert not differences(proxy)
-            assert writer.poll() is None
-        finally:
-            writer.kill()
+    with busy_writer(net.node):
+        proxy = start_proxy("--iptables-sync-period=1s")
+        for n in range(12):
+            cluster.apply(objects.endpoint_slice("wide0", addresses[: 1000 // (1 + n % 2 * 9)]))
+            cluster.apply(*service("web", WEB, (B, A)[n % 2]))
+            reaches(net, WEB, (B, A)[n % 2])
+        assert not differences(proxy)
     assert metric(net.node, FULL_LOADS) == 1
 
 

@@ -190,7 +190,7 @@ def test_doctor_names_each_missing_permission_and_a_wrong_node_name(node, cluste
     assert (code, [r["status"] for r in results(report, "rbac")]) == (1, ["error"] * 2 + ["warning"] * 3)
     assert "resources: [services], verbs: [list, watch]" in results(report, "rbac")[0]["remedy"]
     report = ask(node, "doctor", f"--kubeconfig={cluster.kubeconfig}", "--hostname-override=n9")[1]
-    assert statuses(report) == {"rules": "skipped", "node": "error"}
+    assert statuses(report) == {"rules": "skipped", "daemon": "warning", "node": "error"}
 
 
 FORWARD = "type filter hook forward priority 9"
@@ -230,6 +230,7 @@ def test_doctor_finds_what_is_wrong_with_a_neglected_machine(net):
     assert code == 1
     assert statuses(report) == {
         "rules": "skipped",
+        "daemon": "warning",
         "forwarding": "error",
         "bridge": "warning",
         "firewall": "warning",

@@ -36,6 +36,8 @@ class FaultySocket(socket.socket):
     def send(self, data: bytes, flags: int = 0) -> int:  # type: ignore[override]
         if self.family != socket.AF_NETLINK or _is_question(data):
             return super().send(data, flags)
+        while (address := setting("hang")) and ipaddress.ip_address(address).packed in data:
+            time.sleep(0.05)
         sent = super().send(_damaged(bytes(data)), flags)
         _meddle(data)
         number = str(next(_writes))

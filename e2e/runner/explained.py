@@ -7,11 +7,11 @@ from e2e.lab.addresses import split
 from e2e.lab.network import Network
 from e2e.runner.trial import Sample
 from kpx.cli.explain import command
-from kpx.cli.readonly import find_inputs, read
+from kpx.cli.readonly import find_inputs, read, read_source
 from kpx.config.load import load_settings
 from kpx.dataplane import backends
 from kpx.diagnose.clients import client_at, typical
-from kpx.diagnose.desired import DesiredState
+from kpx.diagnose.desired import Inputs
 from kpx.diagnose.diff import diff
 from kpx.diagnose.question import parse_target
 from kpx.diagnose.report import Path
@@ -30,14 +30,14 @@ class Explainer:
 
     def __call__(self, samples: Sequence[Sample]) -> None:
         with self._node.entered(), command.make_context("explain", ["any"]):
-            desired = read(find_inputs(load_settings({})))
-            assert desired.context.daemon_pid, "explain did not find the running kpx"
+            inputs = find_inputs(load_settings({}))
+            assert inputs.from_daemon, "explain did not find the running kpx"
             paths: dict[tuple[str | None, str, str], Path] = {}
             for sample in samples:
                 question = (self._source(sample), sample.target, sample.protocol)
-                path = paths[question] = paths.get(question) or _explain(desired, *question)
+                path = paths[question] = paths.get(question) or _explain(inputs, *question)
                 assert self._agrees(path, sample), f"{sample}, but explain says {path}"
-            differences = diff(desired).differences
+            differences = diff(read_source(inputs)).differences  # from the API server, not the daemon
             assert not differences, f"diff reports {differences}"
 
     def _source(self, sample: Sample) -> str | None:
@@ -67,9 +67,10 @@ class Explainer:
         return outcome.source in (self._node.addresses if reached[0].masquerade else [self._source(sample)])
 
 
-def _explain(desired: DesiredState, source: str | None, target: str, protocol: str) -> Path:
+def _explain(inputs: Inputs, source: str | None, target: str, protocol: str) -> Path:
     key = parse_target(f"{target}/{protocol}")
     assert isinstance(key, Key)
+    desired = read(inputs, about=key)
     client = client_at(desired, parse_address(source)) if source else typical(desired, "node", key.family)
     with closing(backends.for_reading(desired.model.settings)) as dataplane:
         return trace(desired, dataplane, key, client)

@@ -8,9 +8,10 @@ import click
 
 from kpx.cli import output as out
 from kpx.cli.options import MORE_FLAGS, with_settings
-from kpx.cli.readonly import find_inputs, output_option, read, read_only_command
+from kpx.cli.readonly import find_inputs, output_option, read_only_command, read_source
 from kpx.cli.sources import source_options
 from kpx.config.settings import Settings
+from kpx.diagnose.daemon import lock_sockets
 from kpx.diagnose.report import Diff
 from kpx.text import plural
 
@@ -32,12 +33,14 @@ def command(settings: Settings, files: Sequence[str], output: str) -> None:
       sudo kpx diff -f manifests/ --cluster-cidr 10.244.0.0/16
     """
     from kpx.diagnose.diff import diff
+    from kpx.diagnose.live import read_frontends
 
     with read_only_command():
         inputs = find_inputs(settings, files, here=True)
+        read = read_frontends if inputs.from_daemon else read_source
         report = diff(read(inputs))
-        if not report.equal and inputs.daemon_pid and not files:
-            # The cluster and the kernel are read at different moments, and a change may fall between them.
+        if not report.equal and lock_sockets() and not files:
+            # The plan and the kernel are read at different moments, and a change may fall between them.
             time.sleep(_SETTLE)
             report = diff(read(inputs), report)
     out.show(report, output, _print)

@@ -66,7 +66,7 @@ def command(
     question, client = parse_target(target, namespace), None if source is None else parse_source(source)
     with read_only_command():
         inputs = find_inputs(settings, files, for_findings=True)
-        desired = read(inputs, question.namespace if isinstance(question, Name) else None)
+        desired = read(inputs, question.namespace if isinstance(question, Name) else None, question)
         report = explain(desired, question, client, inputs.usual_namespace)
     out.show(report, output, _print)
 

@@ -46,11 +46,14 @@ def command(
 
 
 def _endpoints(row: Row) -> str:
-    text = some([f"{e} ({row.pods[e]})" if e in row.pods else e for e in row.endpoints], 3) or "-"
+    def named(endpoints: list[str]) -> str:
+        return some([f"{e} ({row.pods[e]})" if e in row.pods else e for e in endpoints], 3)
+
+    text = named(row.endpoints) or "-"
     failing = [endpoint for endpoint in row.failing if endpoint not in row.ejected]
     for word, endpoints in (("failing", failing), ("ejected", row.ejected)):
         if endpoints:
-            text += f"; {word}: {some(endpoints, 3)}"
+            text += f"; {word}: {named(endpoints)}"
     return text
 
 

@@ -10,7 +10,20 @@ from kpx import __version__
 from kpx.errors import KpxError
 from kpx.text import printable
 
-COMMANDS = ("run", "sync", "cleanup", "explain", "check", "diff", "list", "doctor")
+COMMANDS = (
+    "run",
+    "sync",
+    "cleanup",
+    "explain",
+    "check",
+    "diff",
+    "list",
+    "doctor",
+    "status",
+    "history",
+    "flows",
+    "probe",
+)
 
 
 class _Commands(click.Group):

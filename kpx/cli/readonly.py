@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 import click
+from msgspec.structs import replace
 
 from kpx.cli.options import Command, respell
 from kpx.cli.sources import given, side_option
@@ -17,6 +18,8 @@ from kpx.kube.labels import Selector
 
 if TYPE_CHECKING:
     from kpx.diagnose.desired import DesiredState, Inputs, Progress
+    from kpx.diagnose.question import Name
+    from kpx.frontend import Key
 
 output_option = click.option(
     "-o", "--output", type=click.Choice(["text", "json"]), default="text", help="json is stable; text is not."
@@ -76,7 +79,9 @@ def find_inputs(
     inputs.own_kubeconfig, inputs.kube_context = own.kubeconfig, given("context") or ""
     inputs.all_namespaces = bool(given("all_namespaces"))
     if here or not files:
-        if (daemon := find_daemon()) and _take_daemon(inputs, daemon.pid, daemon.arguments, ours, here):
+        if _ask_daemon(inputs, ours, here):
+            return inputs
+        if (daemon := find_daemon()) and _read_process(inputs, daemon.pid, daemon.arguments, ours, here):
             return inputs
         if not daemon and lock_sockets():
             inputs.notes.append("A kpx runs here, but its settings are out of reach: give the same flags.")
@@ -89,24 +94,51 @@ def _flags(context: click.Context) -> Flags:
     return {flag: values for flag, values in named.items() if flag in BY_FLAG and values}
 
 
-def _take_daemon(inputs: "Inputs", pid: int, arguments: list[str], ours: Flags, here: bool) -> bool:
+def _ask_daemon(inputs: "Inputs", ours: Flags, here: bool) -> bool:
+    from kpx.diagnose.daemon import adopt
+    from kpx.query.client import Absent, NoAnswer, ask
+    from kpx.query.protocol import GetHeader
+
+    try:
+        with ask(GetHeader()) as answer:
+            header = answer.header
+    except NoAnswer as error:
+        inputs.silence = error
+        if not isinstance(error, Absent):
+            inputs.notes.append(f"The daemon's state cannot be used: {error}.")
+        return False
+    theirs, own = header.settings, inputs.settings
+    settings = adopt(theirs, ours, own)
+    home = settings.node_name == theirs.node_name
+    same_objects = home and settings.service_proxy_name == theirs.service_proxy_name
+    elsewhere = inputs.files or inputs.kube_context or ours.keys() & {"kubeconfig", "master", "config"}
+    inputs.from_daemon = header.planned and same_objects and not elsewhere
+    inputs.replan = any(BY_FLAG[flag].plans and flag not in ("v", "hostname-override") for flag in ours)
+    inputs.failing = header.failing if home and not inputs.files else {}
+    _use(inputs, settings, answer.pid, ours, here or home)
+    return True
+
+
+def _use(inputs: "Inputs", settings: Settings, pid: int | None, ours: Flags, on_node: bool) -> None:
+    if inputs.kube_context:  # of the user's own kubeconfig
+        settings = replace(settings, kubeconfig=inputs.settings.kubeconfig, master=inputs.settings.master)
+    inputs.settings, inputs.daemon_pid, inputs.node_named, inputs.on_node = settings, pid, True, on_node
+    but = f", except {', '.join(f'--{flag}' for flag in ours)}" if ours else ""
+    inputs.notes.append(f"Using the settings of the running kpx{f' (pid {pid})' if pid else ''}{but}.")
+
+
+def _read_process(inputs: "Inputs", pid: int, arguments: list[str], ours: Flags, here: bool) -> bool:
     from kpx.cli.run import command
     from kpx.diagnose.daemon import inherit
 
     try:
         theirs = _flags(command.make_context("run", respell(arguments)))
         home = inherit(pid, theirs, {}, Settings("")).node_name
-        inputs.settings = inherit(pid, theirs, ours, inputs.settings)
+        settings = inherit(pid, theirs, ours, inputs.settings)
     except (click.ClickException, InputError, OSError) as error:
         inputs.notes.append(f"The settings of the running kpx (pid {pid}) cannot be read: {error}")
         return False
-    inputs.daemon_pid, inputs.node_named, inputs.on_node = (
-        pid,
-        True,
-        here or inputs.settings.node_name == home,
-    )
-    but = f", except {', '.join(f'--{flag}' for flag in ours)}" if ours else ""
-    inputs.notes.append(f"Using the settings of the running kpx (pid {pid}){but}.")
+    _use(inputs, settings, pid, ours, here or settings.node_name == home)
     return True
 
 
@@ -123,7 +155,19 @@ def _take_marker(inputs: "Inputs", ours: Flags) -> None:
             inputs.notes.append("Using ipvs mode, as this node's rules do.")
 
 
-def read(inputs: "Inputs", namespace: str | None = None) -> "DesiredState":
+def read(
+    inputs: "Inputs", namespace: str | None = None, about: "Key | Name | bytes | None" = None
+) -> "DesiredState":
+    """From the daemon if there is one, which sends only what bears on `about`."""
+    if inputs.from_daemon:
+        from kpx.diagnose.live import question_for, read_services
+
+        return read_services(inputs, question_for(about))
+    return read_source(inputs, namespace)
+
+
+def read_source(inputs: "Inputs", namespace: str | None = None) -> "DesiredState":
+    """From the files or the API server."""
     from kpx.diagnose.desired import read_desired
 
     if not sys.stderr.isatty() or "-" in inputs.files:

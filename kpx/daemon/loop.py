@@ -1,7 +1,6 @@
 """The thread that plans and programs: it applies at once when idle, and batches what arrives meanwhile."""
 
 import gc
-import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,9 +20,6 @@ from kpx.plan.node import Host, health_check_addresses
 from kpx.serve import Health, Metrics, Server
 from kpx.sync.model import Model
 from kpx.sync.reconciler import Reconciler, Synced
-from kpx.text import plural
-
-log = logging.getLogger(__name__)
 
 _TURN = 0.05  # seconds that one sync should take before new input is read
 
@@ -48,7 +44,8 @@ class Loop:
         self._unlisted: set[ObjectKind] = set(get_args(ObjectKind))
         self._statuses = reconciler.statuses
         self._schedule = Schedule(model.settings.min_sync_period, model.settings.sync_period)
-        self._drifted = False
+        self.turned_at = time.monotonic()
+        self.planned = False  # the model has been planned from a whole list of every kind
         self._listening: tuple[bytes, ...] | None = None
 
     def post(self, item: Input) -> None:
@@ -66,7 +63,7 @@ class Loop:
         """Wait for input or for the next deadline, and do what is then due."""
         schedule = self._schedule
         self._receive(schedule.wake_at(can_sync=not self._unlisted))
-        now = time.monotonic()
+        now = self.turned_at = time.monotonic()
         if schedule.take_config_check(now) and config_changed(self._model.settings):
             raise KpxError("the configuration file changed, so kpx stops to be restarted. The rules stay")
         if schedule.take_tend(now) and not self._unlisted:
@@ -98,13 +95,13 @@ class Loop:
             self._health.node_eligible = node.eligible
 
     def _tend(self) -> None:
+        self._reporter.check_connection()
         try:
             drift = self._dataplane.tend()
         except KpxError as error:
             drift = str(error)
         if drift:
-            log.warning("%s; programming it again", drift)
-            self._drifted = True
+            self._reporter.drifted(drift)
             self._schedule.drifted()
 
     def _sync(self, began: float) -> None:
@@ -113,6 +110,8 @@ class Loop:
         if (api_servers := tuple(sorted(self._api_servers()))) != model.host.api_servers:
             model.host = replace(model.host, api_servers=api_servers)
         delta = self._reconciler.plan()
+        self._reporter.planned(delta)
+        self.planned = True
         retrying = self._schedule.retry_due(began)
         # The first sync replaces what an earlier run left, so it has to be whole.
         deadline = time.monotonic() + _TURN if self._health.last_updated else None
@@ -121,9 +120,7 @@ class Loop:
                 raise KpxError("kpx reaches the API server through a Service that has no endpoints; waiting")
             synced = self._reconciler.commit(retry_refused=retrying, deadline=deadline)
         except KpxError as error:
-            self._metrics.sync_failed()
-            if str(error) != self._statuses.failure:
-                log.error("%s", error)
+            self._reporter.failed(str(error), again=str(error) == self._statuses.failure)
             self._statuses.failure = str(error)
             self._schedule.failed(time.monotonic())
         else:
@@ -139,18 +136,7 @@ class Loop:
             self._server.set_addresses(addresses)
         if synced.health:
             self._server.set_health_checks(synced.health)
-        self._metrics.synced(took, full=synced.reloaded)
-        self._reporter.programmed(statuses.unsettled_services())
-        if self._drifted:
-            self._metrics.drift_repaired()
-            self._drifted = False
-        if synced.reloaded:
-            counts = plural(len(model.frontends), "frontend"), plural(len(model.plans), "Service")
-            log.info("programmed %s of %s in %.0f ms", *counts, took * 1000)
-        elif synced.changed:
-            log.debug("updated %s in %.1f ms", plural(synced.changed, "frontend"), took * 1000)
-        for service, reason in synced.newly_refused.items():
-            log.error("the kernel refused Service %s (%s); the others are programmed", service, reason)
+        self._reporter.synced(synced, took, statuses.unsettled_services())
 
         if not statuses.refused:
             self._schedule.nothing_refused()

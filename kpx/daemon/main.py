@@ -7,11 +7,14 @@ from functools import partial
 
 from kpx import __version__
 from kpx.config.settings import Settings
+from kpx.daemon.answers import Answers
+from kpx.daemon.listener import serve_questions
 from kpx.daemon.loop import Loop
 from kpx.daemon.reporting import Reporter
 from kpx.daemon.switching import name_differences, take_over
 from kpx.daemon.threads import Supervisor
 from kpx.daemon.tuning import tune_node
+from kpx.daemon.unwatched import Unwatched
 from kpx.dataplane import backends
 from kpx.dataplane.addresses import AddressWatch
 from kpx.dataplane.iptables.keeper import Keeper
@@ -20,6 +23,7 @@ from kpx.kube.client import connect
 from kpx.kube.events import EventWriter
 from kpx.kube.watch import watchers
 from kpx.plan.node import UNSUPPORTED
+from kpx.query.protocol import Watch
 from kpx.serve import Health, Metrics, Server
 from kpx.sync.flows import FlowCleaner
 from kpx.sync.host import local_host
@@ -64,6 +68,9 @@ def run(settings: Settings) -> None:
         if settings.traffic_metrics:
             metrics.traffic = dataplane.traffic
 
+        reporter.watches = lambda: [Watch(w.kind, w.age(), not w._interrupted) for w in watches]
+        answers = Answers(model, loop, reconciler.statuses, health, reporter, Unwatched(client))
+
         def follow_addresses() -> None:
             while True:
                 addresses.wait()
@@ -75,6 +82,7 @@ def run(settings: Settings) -> None:
         for watch in watches:
             threads.start(f"{watch.kind} watch", watch.run)
         threads.start("iptables keeper", iptables.run, finite=True)
+        threads.start("local socket", partial(serve_questions, answers))
         threads.start("address watch", follow_addresses)
         threads.start("conntrack cleaner", flows.run)
         threads.start("handshake cleaner", flows.run_handshakes)

@@ -1,18 +1,24 @@
-"""Tells operators what the daemon sees: logs, Events and metrics."""
+"""Tells operators what the daemon sees: logs, history, Events and metrics."""
 
 import logging
 import time
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Callable
 from datetime import datetime
 
+from kpx import __version__
+from kpx.daemon.changes import Differ
+from kpx.daemon.history import History
 from kpx.frontend import Kind
 from kpx.kube.events import EventWriter
 from kpx.kube.objects import Changed, Listed, Slice
 from kpx.net import Family
 from kpx.plan.findings import Finding
+from kpx.query.protocol import Watch
 from kpx.serve import Metrics
 from kpx.sync.model import Delta, Model
+from kpx.sync.reconciler import Synced
+from kpx.text import plural
 
 log = logging.getLogger(__name__)
 
@@ -22,13 +28,21 @@ _LEVELS = {"error": logging.ERROR, "warning": logging.WARNING, "info": logging.I
 class Reporter:
     def __init__(self, model: Model, metrics: Metrics, events: EventWriter) -> None:
         self._model, self._metrics, self._events = model, metrics, events
+        self.history = History()
+        self.watches: Callable[[], list[Watch]] = list
+        self._differ: Differ | None = None  # the first sync changes everything, so it is one entry
+        self._drift = ""  # not yet repaired
+        self._connected = True
         self._started = time.time()
+        self.history.note("started", detail=f"kpx {__version__}, in {model.settings.mode} mode")
         self._triggers: dict[str, tuple[float, Family]] = {}  # by slice: the oldest change not yet committed
         metrics.findings = lambda: Counter((f.code, f.severity) for f in model.findings())
         metrics.no_local_endpoints = self._no_local_endpoints
 
     def arriving(self, event: Listed | Changed) -> None:
         """Call before the store takes the event."""
+        if self._differ:
+            self._differ.arriving(event)
         count = len(event.objects) if isinstance(event, Listed) else 1
         self._metrics.changes(count * (event.kind == "Service"), count * (event.kind == "EndpointSlice"))
         if isinstance(event, Changed) and isinstance(event.new, Slice) and event.new.changed_at:
@@ -42,7 +56,51 @@ class Reporter:
             if moment >= int(self._started):  # the annotation may have whole seconds only
                 self._triggers.setdefault(event.id, (moment, 6 if event.new.address_type == "IPv6" else 4))
 
-    def programmed(self, waiting: Container[str | None]) -> None:
+    def planned(self, delta: Delta) -> None:
+        if self._differ:
+            self._differ.planned(delta)
+
+    def drifted(self, how: str) -> None:
+        log.warning("%s; programming it again", how)
+        self._drift = how
+
+    def failed(self, error: str, *, again: bool) -> None:
+        self._metrics.sync_failed()
+        if not again:
+            log.error("%s", error)
+            self.history.note("sync-failed", detail=error)
+
+    def check_connection(self) -> None:
+        connected = all(watch.connected for watch in self.watches() if watch.essential)
+        if self._differ and connected != self._connected:
+            self._connected = connected
+            self.history.note("api-regained" if connected else "api-lost")
+
+    def synced(self, synced: Synced, took: float, waiting: set[str]) -> None:
+        model, history = self._model, self.history
+        self._metrics.synced(took, full=synced.reloaded)
+        self._programmed(waiting)
+        if self._drift:
+            self._metrics.drift_repaired()
+            history.note("repaired", detail=self._drift)
+            self._drift = ""
+        if synced.reloaded:
+            counts = f"{plural(len(model.frontends), 'frontend')} of {plural(len(model.plans), 'Service')}"
+            log.info("programmed %s in %.0f ms", counts, took * 1000)
+            history.note("loaded", detail=counts)
+        elif synced.changed:
+            log.debug("updated %s in %.1f ms", plural(synced.changed, "frontend"), took * 1000)
+        for service, reason in synced.newly_refused.items():
+            log.error("the kernel refused Service %s (%s); the others are programmed", service, reason)
+            history.note("refused", service, reason)
+        for service in synced.accepted:
+            history.note("accepted", service, "the kernel no longer refuses it")
+        if self._differ:
+            history.record(self._differ.committed(synced.before, synced.taken, waiting))
+        else:
+            self._differ = Differ(model)
+
+    def _programmed(self, waiting: set[str]) -> None:
         """Every change is in the kernel, except those to the `waiting` Services."""
         now, slices, triggers = time.time(), self._model.store.slices, self._triggers
         self._triggers = {}
@@ -55,10 +113,12 @@ class Reporter:
     def findings(self, delta: Delta) -> None:
         for finding in delta.cleared:
             log.info("%s %s no longer has the finding %s", finding.kind, finding.id, finding.code)
+            self.history.note("finding-cleared", finding.service or "", f"{finding.code}: {finding.cause}")
             if finding.service:
                 self._events.resolve(finding.service, *_event(finding))
         for finding in delta.raised:
             log.log(_LEVELS[finding.severity], "%s", finding)
+            self.history.note("finding-raised", finding.service or "", f"{finding.code}: {finding.cause}")
             service = self._model.store.services.get(finding.service or "")
             if service and finding.severity != "info":
                 self._events.report(service.id, service.uid, *_event(finding))

@@ -1,4 +1,7 @@
-"""Finds the kpx that is running on this node, so that a command can look with its settings."""
+"""The settings of the kpx that runs on this node, so that a command can look as it does.
+
+A daemon tells them on its socket. They are read from /proc only for 0.1.0, and for one that is frozen.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -28,6 +31,17 @@ OVERRIDES = {
     "iptables-masquerade-bit": "masquerade_bit",
     "ipvs-scheduler": "ipvs.scheduler",
     "ipvs-exclude-cidrs": "ipvs.exclude_cidrs",
+}
+# The same for the other flags that shape the plan.
+PLAIN_OVERRIDES = {
+    "master": "master",
+    "hostname-override": "node_name",
+    "service-proxy-name": "service_proxy_name",
+    "scheduler": "scheduler",
+    "eject-failing-endpoints": "eject_failing_endpoints",
+    "traffic-metrics": "traffic_metrics",
+    "iptables-accept-rules": "accept_rules",
+    "iptables-mark-masq-chain": "mark_masq_chain",
 }
 
 
@@ -75,11 +89,22 @@ def inherit(pid: int, theirs: Flags, ours: Mapping[str, Sequence[str]], own: Set
     if "config" in theirs and "config" not in ours:
         flags["config"] = [f"/proc/{pid}/root{os.path.join(directory, theirs['config'][-1])}"]
     settings = load_settings(flags)
-    if settings.kubeconfig and not own.kubeconfig:
+    path = settings.kubeconfig and os.path.join(directory, settings.kubeconfig)
+    return _overridden(replace(settings, kubeconfig=path), OVERRIDES, ours, own)
+
+
+def adopt(theirs: Settings, ours: Flags, own: Settings) -> Settings:
+    """The same, for settings that came from the daemon's socket."""
+    if "config" in ours:
+        theirs = replace(own, node_name=theirs.node_name, service_proxy_name=theirs.service_proxy_name)
+    return _overridden(theirs, OVERRIDES | PLAIN_OVERRIDES, ours, own)
+
+
+def _overridden(settings: Settings, fields: Mapping[str, str], ours: Flags, own: Settings) -> Settings:
+    if not os.access(settings.kubeconfig, os.R_OK) and not own.kubeconfig:
         # From outside the daemon's container its credentials are out of reach.
-        path = os.path.join(directory, settings.kubeconfig)
-        settings = replace(settings, kubeconfig=path if os.access(path, os.R_OK) else "")
-    for field in (field for flag in ours.keys() & OVERRIDES.keys() for field in OVERRIDES[flag].split()):
+        settings = replace(settings, kubeconfig="")
+    for field in (field for flag in ours.keys() & fields.keys() for field in fields[flag].split()):
         section, _, name = field.rpartition(".")
         if section:
             settings = replace(settings, ipvs=replace(settings.ipvs, **{name: getattr(own.ipvs, name)}))

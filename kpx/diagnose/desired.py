@@ -11,6 +11,7 @@ from kpx.errors import KpxError
 from kpx.frontend import Key, Kind
 from kpx.kube.manifests import BadEndpoints, inspect_manifests, read_manifests
 from kpx.kube.objects import HEADLESS_LABEL, Slice, Snapshot
+from kpx.plan.failing import Failing
 from kpx.plan.node import Host
 from kpx.sync.host import local_host
 from kpx.sync.model import Model
@@ -34,6 +35,7 @@ class Inputs(Struct):
     own_kubeconfig: str = ""  # the user's, never the daemon's
     from_daemon: bool = False  # the objects are to come from the daemon
     replan: bool = False  # flags make its own plans useless
+    failing: dict[str, Failing] = {}  # as the daemon knows them
     silence: KpxError | None = None  # why a daemon did not answer
 
     def usual_namespace(self) -> str | None:
@@ -74,6 +76,9 @@ class DesiredState(Struct):
             node and (here.addresses or frozenset()).intersection(node.addresses)
         )
         model = Model.of(inputs.settings, snapshot, here if on_node else Host(api_servers=here.api_servers))
+        for service, failing in inputs.failing.items():
+            model.set_failing(service, failing)
+        model.plan()
         name = model.view.name if node or inputs.node_named or on_node else None
         notes = []
         if name and not node and not inputs.files:

@@ -6,7 +6,7 @@ from kpx.diagnose.report import Destination, Lead
 from kpx.frontend import Frontend
 from kpx.kube.objects import Endpoint, Service
 from kpx.net import FAMILIES, PROTOCOL_NAMES, format_address, split_target
-from kpx.plan.service import candidates, skip_reason
+from kpx.plan.service import skip_reason
 from kpx.sync.model import Model
 
 
@@ -21,7 +21,7 @@ def _leads(model: Model, service: Service, wanted: Callable[[Endpoint], bool]) -
     won = [f for f in model.plans[service.id].frontends if model.frontends.get(f.key) == f]
     for port in service.ports:
         for family in FAMILIES:
-            found = candidates(port, family, model.store.slices_of(service.id), model.view)
+            found = model.candidates(service.id, port, family)
             frontends = [f for f in won if (f.port_name, f.key.family) == (port.name, family)]
             for target, endpoint in sorted(found.endpoints.items()):
                 if not wanted(endpoint):

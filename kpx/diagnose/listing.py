@@ -77,9 +77,23 @@ def _row(desired: DesiredState, service: str, claim: Claim, pods: dict[bytes, st
         row.endpoints = list(map(format_target, winner.pool.targets))
         named = zip(row.endpoints, winner.pool.targets, strict=True)
         row.pods = {text: pod for text, target in named if (pod := pods.get(target[:-2]))}
+        if service in desired.model.failing:
+            _mark_failing(desired.model, winner, row, pods)
     elif winner:
         row.state = "contested"
     return row
+
+
+def _mark_failing(model: Model, frontend: Frontend, row: Row, pods: dict[bytes, str]) -> None:
+    for port in model.store.services[frontend.service].ports:
+        if (port.name, port.protocol) != (frontend.port_name, frontend.key.protocol):
+            continue
+        for target in sorted(model.candidates(frontend.service, port, frontend.key.family).failing()):
+            row.failing.append(text := format_target(target))
+            if target in model.plans[frontend.service].ejected:
+                row.ejected.append(text)
+            if pod := pods.get(target[:-2]):
+                row.pods[text] = pod
 
 
 def _state(desired: DesiredState, frontend: Frontend) -> State:

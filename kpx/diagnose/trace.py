@@ -9,7 +9,6 @@ from kpx.diagnose.report import Backend, Path, Step, Verdict
 from kpx.frontend import Frontend, Key, Kind, Pool, frontend_for
 from kpx.net import format_address, split_target
 from kpx.plan.endpoints import Candidates
-from kpx.plan.service import candidates
 from kpx.sync.model import Model
 from kpx.text import plural, some
 
@@ -27,7 +26,7 @@ def trace(desired: DesiredState, dataplane: Dataplane, key: Key, client: Client)
 
 def _candidates(model: Model, frontend: Frontend) -> Candidates:
     port = next(p for p in model.store.services[frontend.service].ports if p.name == frontend.port_name)
-    return candidates(port, frontend.key.family, model.store.slices_of(frontend.service), model.view)
+    return model.candidates(frontend.service, port, frontend.key.family)
 
 
 class _Trace:
@@ -128,6 +127,7 @@ class _Trace:
     def _endpoints(self, pool: Pool, masquerade: bool) -> list[Backend]:
         found = self.found
         shares = self.dataplane.shares(self.model.rules, self.frontend, pool) if pool.targets else {}
+        failing = found.failing()
         used, own, rows = set(pool.targets), node_addresses(self.desired), []
         for target, reason in sorted(found.reasons(pool.scope).items()):
             address, port = split_target(target)
@@ -145,6 +145,8 @@ class _Trace:
                     round(shares.get(target, 0.0), 6),
                     hidden and target in used,
                     found.endpoints[target].pod or None,
+                    failing.get(target),
+                    target in failing and target in self.model.plans[self.frontend.service].ejected,
                 )
             )
         return rows

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 
 from msgspec import Struct
 
-from kpx.dataplane.interface import Dataplane
-from kpx.frontend import HealthCheck
+from kpx.dataplane.interface import Changes, Dataplane
+from kpx.frontend import Frontend, HealthCheck, Key
 from kpx.sync.flows import FlowCleaner
 from kpx.sync.model import Delta, Model
 from kpx.sync.status import Statuses
@@ -17,6 +17,9 @@ class Synced(Struct):
     reloaded: bool
     health: dict[str, HealthCheck | None]  # the answers that are now true of the rules
     newly_refused: dict[str, str]  # by Service, with the kernel's reason
+    accepted: set[str]  # Services that were refused until now
+    before: dict[Key, Frontend]  # what `taken` replaced
+    taken: Changes
 
 
 class Reconciler:
@@ -47,6 +50,9 @@ class Reconciler:
             for key, refusal in outcome.refused.items()
             if refusal.service not in known
         }
+        before = {
+            key: statuses.programmed[key] for key in statuses.pending.keys() & statuses.programmed.keys()
+        }
         taken = statuses.settle(outcome, time.monotonic())
 
         self._flows.committed(taken.items())
@@ -58,4 +64,5 @@ class Reconciler:
         health = {service: check for service, check in self._health.items() if service not in held}
         self._health = {service: check for service, check in self._health.items() if service in held}
         self.on_health(health)
-        return Synced(len(taken), outcome.reloaded, health, newly_refused)
+        accepted = known.keys() - statuses.refused_services().keys()
+        return Synced(len(taken), outcome.reloaded, health, newly_refused, accepted, before, taken)

@@ -1,6 +1,5 @@
 """The status of every frontend. Health, metrics and diagnostics all read it here."""
 
-from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from kpx.dataplane.interface import Changes, Outcome
@@ -60,18 +59,19 @@ class Statuses:
         return taken
 
     def of(self, key: Key) -> Status | None:
+        """For any thread."""
         if refused := self.refused.get(key):
             return refused
         error = self._errors.get(key, "")
-        if key in self.pending:
-            return Status("pending", self._pending_since[key], self._service(key), self.failure or error)
-        if frontend := self.programmed.get(key):
-            return Status("programmed", self._programmed_since[key], frontend.service, error)
+        if (since := self._pending_since.get(key)) is not None:
+            return Status("pending", since, self._service(key), self.failure or error)
+        if (frontend := self.programmed.get(key)) and (since := self._programmed_since.get(key)) is not None:
+            return Status("programmed", since, frontend.service, error)
         return None
 
-    def unsettled(self) -> Iterable[Key]:
-        """The keys that are pending or refused."""
-        return self.pending.keys() | self.refused.keys()
+    def unsettled(self) -> list[Key]:
+        """For any thread: the keys that are refused, then those that are pending."""
+        return list(self.refused | self.pending)
 
     def unsettled_services(self) -> set[str]:
         return {*map(self._service, self.pending), *(status.service for status in self.refused.values())}
@@ -95,5 +95,5 @@ class Statuses:
         }
 
     def _service(self, key: Key) -> str:
-        frontend = self.pending[key] or self.programmed.get(key)
+        frontend = self.pending.get(key) or self.programmed.get(key)
         return frontend.service if frontend else ""

@@ -4,7 +4,7 @@ import pytest
 
 from kpx.config.load import load_settings
 from kpx.config.table import OPTIONS
-from kpx.diagnose.daemon import OVERRIDES, inherit
+from kpx.diagnose.daemon import OVERRIDES, PLAIN_OVERRIDES, adopt, inherit
 from kpx.diagnose.doctor.node import headroom
 from kpx.net import Cidr
 
@@ -46,6 +46,15 @@ def test_our_own_credentials_are_not_sent_to_the_daemons_server(inherited):
 
 def test_every_flag_that_shapes_the_plan_can_beat_a_config_file():
     assert OVERRIDES.keys() == {o.flag for o in OPTIONS if o.plans and o.field and not o.beats_file}
+
+
+def test_every_flag_that_shapes_the_plan_can_beat_what_the_daemon_tells():
+    assert {*OVERRIDES, *PLAIN_OVERRIDES, "config", "v"} >= {o.flag for o in OPTIONS if o.plans}
+    theirs = load_settings({"scheduler": ["maglev"], "masquerade-all": ["true"], "hostname-override": ["n1"]})
+    ours = {"masquerade-all": ["false"], "traffic-metrics": ["true"]}
+    settings = adopt(theirs, ours, load_settings(ours))
+    assert (settings.scheduler, settings.node_name) == ("maglev", "n1")
+    assert (settings.masquerade_all, settings.traffic_metrics) == (False, True)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from kpx.diagnose.desired import Inputs
-from kpx.diagnose.doctor import api, firewall, node, preflight
+from kpx.diagnose.doctor import api, daemon, firewall, node, preflight
 from kpx.diagnose.report import Diagnosis, Result
 from kpx.errors import KpxError
 
@@ -15,6 +15,7 @@ _CHECKS: tuple[tuple[str, Check, bool], ...] = (
     ("kernel", node.features, True),
     ("ipvs", node.ipvs, True),
     ("rules", node.rules, True),
+    ("daemon", daemon.daemon, False),
     ("forwarding", node.forwarding, False),
     ("bridge", node.bridge, False),
     ("conntrack", node.conntrack, False),

@@ -1,0 +1,104 @@
+"""`kpx status`."""
+
+import sys
+import time
+from collections.abc import Sequence
+from datetime import datetime
+
+import click
+
+from kpx.cli import output as out
+from kpx.cli.options import MORE_FLAGS, with_settings
+from kpx.cli.readonly import output_option, read_only_command
+from kpx.config.settings import Settings
+from kpx.diagnose.node_report import NodeStatus
+from kpx.text import duration, plural
+
+_SHOWN = 10  # rows of each table; JSON has more
+
+
+@click.command("status", epilog=MORE_FLAGS)
+@output_option
+@with_settings(brief=True)
+def command(settings: Settings, output: str) -> None:
+    """Ask this node's daemon how it is doing.
+
+    Needs root. Exits 1 if something is wrong, or if the daemon is frozen or absent.
+
+    \b
+    Examples:
+      kubectl exec -n kube-system kpx-x7k2p -- kpx status
+      sudo kpx status -o json
+    """
+    from kpx.diagnose.status import node_status
+
+    with read_only_command():
+        report = node_status()
+    out.show(report, output, _print)
+    sys.exit(1 if report.problems else 0)
+
+
+def _ago(moment: str | None) -> str:
+    return f"{duration(time.time() - datetime.fromisoformat(moment).timestamp())} ago" if moment else "never"
+
+
+def _counts(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in sorted(counts.items()) if count) or "none"
+
+
+def _print(report: NodeStatus) -> None:
+    rows: list[Sequence[out.Cell]] = [("Daemon", out.status(report.daemon))]
+    if report.daemon_version:
+        watches = (f"{w.kind} {duration(w.age)}{'' if w.connected else ' (lost)'}" for w in report.watches)
+        ejected = sum(endpoint.ejected for endpoint in report.failing)
+        rows += [
+            ("Node", f"{report.context.node}, in {report.context.mode} mode"),
+            ("Version", f"{report.daemon_version}, started {_ago(report.started)}"),
+            ("Last sync", _ago(report.last_sync)),
+            ("Watch ages", ", ".join(watches)),
+            ("Frontends", f"{_counts(report.frontends)}, of {plural(report.services, 'Service')}"),
+            ("Endpoints", f"{len(report.failing):,} failing, {ejected:,} ejected"),
+            ("Findings", _counts(report.finding_counts)),
+        ]
+    if (use := report.conntrack).entries is not None and use.limit:
+        rows.append(
+            ("Conntrack", f"{use.entries:,} of {use.limit:,} entries ({use.entries / use.limit:.0%})")
+        )
+    out.table(rows)
+    _section(
+        ("SERVICE", "FRONTEND", "STATUS", "SINCE", "ERROR"),
+        [
+            (
+                u.service,
+                str(u.destination),
+                out.status(u.status.state),
+                _ago(u.status.since),
+                u.status.error or "-",
+            )
+            for u in report.unsettled
+        ],
+    )
+    _section(
+        ("SERVICE", "FAILING ENDPOINT", "POD", "FAULT", "EJECTED"),
+        [
+            (f.service, f.endpoint, f.pod or "-", f.fault, "yes" if f.ejected else "no")
+            for f in report.failing
+        ],
+    )
+    _section(
+        ("OBJECT", "SEVERITY", "FINDING", "CAUSE"),
+        [(f"{f.kind} {f.object}", out.status(f.severity), f.code, f.cause) for f in report.findings],
+    )
+    out.line()
+    for problem in report.problems:
+        out.line(out.status("error"), f": {problem}")
+    if not report.problems:
+        out.line("Nothing is wrong.")
+
+
+def _section(heads: Sequence[str], rows: Sequence[Sequence[out.Cell]]) -> None:
+    if rows:
+        out.line()
+        out.table(rows[:_SHOWN], heads)
+    if len(rows) > _SHOWN:
+        out.line("and more: see -o json")

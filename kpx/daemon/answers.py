@@ -1,0 +1,139 @@
+"""Answers questions from the daemon's state, on the caller's thread.
+
+No lock is taken. Each dictionary is copied in one step, and what it holds never changes.
+"""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from heapq import nsmallest
+from itertools import islice
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from kpx import __version__
+from kpx.daemon.loop import Loop
+from kpx.daemon.reporting import Reporter
+from kpx.daemon.selection import select
+from kpx.daemon.unwatched import Unwatched
+from kpx.kube.objects import Service, Slice
+from kpx.plan.service import Plan
+from kpx.query import protocol
+from kpx.query.protocol import Batch, Condition, Entry, GetServices, Header, Trouble
+from kpx.serve import Health
+from kpx.sync.model import Model
+from kpx.sync.status import Statuses
+
+T = TypeVar("T")
+
+_BATCH = 100  # encoding holds the interpreter, so an update may wait for one batch
+_LISTED = 100
+_GRAVITY = {"error": 0, "warning": 1, "info": 2}
+
+
+class Answers:
+    def __init__(
+        self,
+        model: Model,
+        loop: Loop,
+        statuses: Statuses,
+        health: Health,
+        reporter: Reporter,
+        unwatched: Unwatched,
+    ) -> None:
+        self._model, self._loop, self._statuses, self._health = model, loop, statuses, health
+        self._history, self._watches, self._unwatched = reporter.history, reporter.watches, unwatched
+        self._started = time.time()
+
+    def __call__(self, request: protocol.Request) -> Iterator[object]:
+        yield (header := self._header())
+        match request:
+            case protocol.GetFrontends():
+                yield from _batches(list(self._model.frontends.values()))
+            case GetServices() if header.planned:
+                yield from self._services(request, header.connected)
+            case protocol.GetCondition():
+                yield self._condition()
+            case protocol.GetHistory(follow):
+                for changes in self._history.read(follow=follow):
+                    yield from _batches(changes) if changes else [[]]
+
+    def _header(self) -> Header:
+        model, now = self._model, time.monotonic()
+        kubeconfig = model.settings.kubeconfig and os.path.abspath(model.settings.kubeconfig)
+        return Header(
+            version=__version__,
+            settings=replace(model.settings, kubeconfig=kubeconfig, config_data=b"", warnings=()),
+            host=model.host,
+            rules=model.rules,
+            node=next(iter(model.store.nodes.copy().values()), None),
+            service_cidrs=list(model.store.service_cidrs.values()),
+            failing={service: dict(failing) for service, failing in model.failing.copy().items()},
+            watches=self._watches(),
+            planned=self._loop.planned,
+            started=self._started,
+            clock=time.time() - now,
+            busy_for=now - self._loop.turned_at,
+        )
+
+    def _services(self, question: GetServices, connected: bool) -> Iterator[Batch]:
+        rest = self._unwatched.ask(question, connected)
+        store = self._model.store
+        services, slices = store.services.copy(), store.slices.copy()
+        everything = question == GetServices()
+        names = services.keys() if everything else select(question, services, slices)
+        orphans = [] if everything else [s for s in slices.values() if s.service not in services]
+        owned: dict[str | None, list[Slice]] = {name: [] for name in names}
+        for part in slices.values():
+            if part.service in owned:
+                owned[part.service].append(part)
+        for batch in _batches(names):
+            yield Batch([self._entry(services[name], owned[name]) for name in batch])
+        for parts in _batches(orphans):
+            yield Batch(orphans=parts)
+        if question.name and not any(name.endswith(f"/{question.name}") for name in names):
+            yield Batch(names=list(services))
+        yield Batch(unusable=list(store.unusable.values()))
+        last = rest()
+        yield replace(last, unwatched=[service for service in last.unwatched if service.id not in services])
+
+    def _entry(self, service: Service, slices: list[Slice]) -> Entry:
+        plan, winners = self._model.plans.get(service.id) or Plan(), self._model.frontends
+        lost = [(f.key, winner) for f in plan.frontends if (winner := winners.get(f.key)) is not f]
+        statuses = [self._statuses.of(frontend.key) for frontend in plan.frontends]
+        return Entry(service, slices, plan.frontends, lost, statuses, plan.ejected)
+
+    def _condition(self) -> Condition:
+        model, statuses, findings = self._model, self._statuses, self._model.findings()
+        unsettled = ((key, statuses.of(key)) for key in statuses.unsettled())
+        return Condition(
+            ready=self._health.ready,
+            healthy=self._health.healthy,
+            last_sync=self._health.last_updated,
+            failure=statuses.failure,
+            services=len(model.plans),
+            frontends=statuses.counts(),
+            unsettled=list(islice(((key, status) for key, status in unsettled if status), _LISTED)),
+            failing=list(self._failing()),
+            severities=dict(Counter(finding.severity for finding in findings)),
+            findings=nsmallest(_LISTED, findings, key=lambda f: (_GRAVITY[f.severity], f.id, f.code)),
+        )
+
+    def _failing(self) -> Iterator[Trouble]:
+        model = self._model
+        if not (failing := model.failing.copy()):
+            return
+        slices = [part for part in list(model.store.slices.values()) if part.service in failing]
+        pods = {(part.service, e.address): e.pod for part in slices for e in part.endpoints}
+        for service, faults in sorted(failing.items()):
+            ejected = (model.plans.get(service) or Plan()).ejected
+            for target, fault in sorted(faults.items()):
+                yield Trouble(service, target, pods.get((service, target[:-2]), ""), fault, target in ejected)
+
+
+def _batches(items: Iterable[T]) -> Iterator[list[T]]:
+    rest = iter(items)
+    while batch := list(islice(rest, _BATCH)):
+        yield batch

@@ -1,0 +1,59 @@
+"""Fetches, for a command's question, the objects that the daemon's watches leave out.
+
+They get no rules, but people ask why. Without the API server the rest of the answer is still right.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+from kpx.errors import KpxError
+from kpx.kube.client import Client, Connection
+from kpx.kube.listing import Collection, Selectors
+from kpx.kube.objects import HEADLESS_LABEL, PROXY_NAME_LABEL, SERVICE_NAME_LABEL, ObjectKind, Service, Slice
+from kpx.query.protocol import Batch, GetServices
+
+_PATIENCE = 3  # seconds; less than a caller's
+_MISSING = "Headless Services and those of other proxies are left out: only the API server knows them."
+
+
+class Unwatched:
+    def __init__(self, client: Client) -> None:
+        self._client, self._pool = client, ThreadPoolExecutor(2, "unwatched objects")
+
+    def ask(self, question: GetServices, connected: bool) -> Callable[[], Batch]:
+        """Starts the requests, and returns what waits for them."""
+        if not connected:
+            return lambda: Batch(notes=[_MISSING])
+        future = self._pool.submit(self._read, question)
+
+        def result() -> Batch:
+            try:
+                return future.result(_PATIENCE)
+            except (KpxError, TimeoutError):
+                future.cancel()
+                return Batch(notes=[_MISSING])
+
+        return result
+
+    def _read(self, question: GetServices) -> Batch:
+        lists: list[tuple[ObjectKind, Selectors]] = [("Service", Selectors(PROXY_NAME_LABEL))]
+        if question.name:
+            lists = [("Service", Selectors(fields=f"metadata.name={question.name}"))]
+            if len(question.name) < 64 and question.name[0].isalnum() and question.name[-1].isalnum():
+                lists.append(
+                    ("EndpointSlice", Selectors(f"{HEADLESS_LABEL},{SERVICE_NAME_LABEL}={question.name}"))
+                )
+        elif not question.address:
+            lists.append(("Service", Selectors(f"!{PROXY_NAME_LABEL}", "spec.clusterIP=None")))
+        with closing(Connection(self._client)) as connection:
+            found = [
+                each for wanted in lists for each in Collection(connection, *wanted).read(lambda _: None)[0]
+            ]
+        return Batch(
+            # One that would be watched is merely on its way, and must not look as if it had rules.
+            unwatched=[
+                s for s in found if isinstance(s, Service) and (s.headless or s.proxy_name is not None)
+            ],
+            hidden=[part for part in found if isinstance(part, Slice)],
+        )

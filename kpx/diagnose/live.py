@@ -1,0 +1,99 @@
+"""Builds what a command looks at from the running daemon's state, with no need of the API server."""
+
+from msgspec.structs import replace
+
+from kpx.diagnose.desired import DesiredState, Inputs, Live
+from kpx.diagnose.question import Name
+from kpx.frontend import Frontend, Key
+from kpx.kube.objects import Snapshot
+from kpx.plan.service import Plan
+from kpx.query.client import Answer, ask
+from kpx.query.protocol import Batch, Entry, GetFrontends, GetServices, Header
+from kpx.sync.model import Model
+from kpx.sync.store import Store
+from kpx.text import duration
+
+
+def question_for(about: Key | Name | bytes | None) -> GetServices:
+    if isinstance(about, Key):
+        return GetServices(address=about.address, port=about.port)
+    if isinstance(about, Name):
+        return GetServices(name=about.name, pod=about.name if about.is_pod else "")
+    return GetServices(address=about or b"")
+
+
+def read_frontends(inputs: Inputs) -> DesiredState:
+    """Enough to compare the kernel with, and no more."""
+    if inputs.replan:
+        return read_services(inputs, GetServices())
+    with ask(GetFrontends()) as answer:
+        snapshot = _snapshot(answer.header)
+        model = _unplanned(inputs, answer.header, snapshot)
+        model.frontends = {f.key: f for batch in answer.batches(list[Frontend]) for f in batch}
+    return _desired(inputs, answer, model, snapshot, Live(answer.header.clock), [])
+
+
+def read_services(inputs: Inputs, question: GetServices) -> DesiredState:
+    """A few Services are planned again, for their findings. For all of them the daemon's plans are taken."""
+    with ask(question) as answer:
+        batches = list(answer.batches(Batch))
+    header, entries = answer.header, [entry for batch in batches for entry in batch.entries]
+    snapshot, live = _snapshot(header), Live(header.clock)
+    snapshot.services = [entry.service for entry in entries]
+    snapshot.slices = [part for entry in entries for part in entry.slices]
+    for batch in batches:
+        snapshot.services += batch.unwatched
+        snapshot.slices += batch.orphans
+        snapshot.unusable += batch.unusable
+        live.names += batch.names
+    model = _unplanned(inputs, header, snapshot)
+    if inputs.replan or question != GetServices():
+        model.store.touched.update(model.store.services)
+        model.plan()
+    else:
+        _adopt(model, entries)
+    if not inputs.replan:
+        live.statuses = {
+            f.key: status for e in entries for f, status in zip(e.claims, e.statuses, strict=True) if status
+        }
+    desired = _desired(inputs, answer, model, snapshot, live, [n for batch in batches for n in batch.notes])
+    desired.hidden = [part for batch in batches for part in batch.hidden]
+    return desired
+
+
+def _snapshot(header: Header) -> Snapshot:
+    return Snapshot(node=header.node, service_cidrs=header.service_cidrs)
+
+
+def _unplanned(inputs: Inputs, header: Header, snapshot: Snapshot) -> Model:
+    """It knows the node and holds the objects, and has planned none of them."""
+    model = Model.of(inputs.settings, _snapshot(header), header.host)
+    model.store = Store.of(snapshot)
+    for service, failing in header.failing.items():
+        model.set_failing(service, failing)
+    return model
+
+
+def _adopt(model: Model, entries: list[Entry]) -> None:
+    model.plans = dict.fromkeys(model.store.services, Plan())
+    for entry in entries:
+        model.plans[entry.service.id] = Plan(entry.claims, ejected=entry.ejected)
+        lost = dict(entry.lost)
+        for claim in entry.claims:
+            if winner := lost.get(claim.key, claim):
+                model.frontends[claim.key] = winner
+
+
+def _desired(
+    inputs: Inputs, answer: Answer, model: Model, snapshot: Snapshot, live: Live, notes: list[str]
+) -> DesiredState:
+    header = answer.header
+    age = f"It last heard from the API server {duration(header.age)} ago."
+    if not header.connected:
+        age = f"It has lost the API server, so its state is {duration(header.age)} old."
+    context = replace(
+        inputs.context(model.view.name, age, *notes),
+        state_age=round(header.age, 3),
+        api_connected=header.connected,
+    )
+    return DesiredState.planned(model, snapshot, context, on_node=True, live=live)

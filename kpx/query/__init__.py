@@ -1,0 +1,1 @@
+"""Asking the running daemon, over a local socket that only root can use."""

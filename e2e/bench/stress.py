@@ -83,7 +83,7 @@ def _client(number: int, port: int = 40000) -> tuple[str, int]:
 
 
 @contextmanager
-def _crowded(trial: Trial, app: App, clients: int) -> Iterator[None]:
+def crowded(trial: Trial, app: App, clients: int) -> Iterator[None]:
     """A UDP Service that so many clients have each sent to."""
     node, prober, (target,) = trial.site.node, trial.site.prober, app.targets()
     # This timeout is the namespace's own. The limit is the whole machine's, and is only read.
@@ -128,7 +128,7 @@ def _move_crowd(trial: Trial, app: App, clients: int) -> Result:
 def flows(trial: Trial) -> Result:
     trial.ensure_serving()
     app, clients = trial.lab.new_app(4, protocol="UDP"), trial.effort.flows
-    with _crowded(trial, app, clients):
+    with crowded(trial, app, clients):
         entries = int(trial.site.node.sysctl("net.netfilter.nf_conntrack_count"))
         return _move_crowd(trial, app, clients) | {"entries": entries}
 
@@ -136,7 +136,7 @@ def flows(trial: Trial) -> Result:
 def pins(trial: Trial) -> Result:
     trial.ensure_serving()
     app, clients = trial.lab.new_app(4, protocol="UDP", affinity=True), trial.effort.pins
-    with _crowded(trial, app, clients):
+    with crowded(trial, app, clients):
         for number in range(0, clients, max(clients // _WITNESSES, 1)):
             sources = [_client(number, port) for port in range(40000, 40004)]
             if len({trial.site.prober.ask(app.targets()[0], 1, source) for source in sources} - {None}) != 1:

@@ -17,7 +17,7 @@ from kpx.sync.host import local_host
 from kpx.text import some
 
 _FORWARDING = {4: "net.ipv4.ip_forward", 6: "net.ipv6.conf.all.forwarding"}
-_BRIDGING = {4: "net.bridge.bridge-nf-call-iptables", 6: "net.bridge.bridge-nf-call-ip6tables"}
+BRIDGING = {4: "net.bridge.bridge-nf-call-iptables", 6: "net.bridge.bridge-nf-call-ip6tables"}
 _CONNTRACK = "net.netfilter.nf_conntrack_"
 
 
@@ -106,7 +106,7 @@ def bridge(inputs: Inputs) -> Iterator[Result]:
     bridges = sorted({port.parts[-3] for port in Path("/sys/class/net").glob("*/brif/*")})
     if not bridges:
         yield Result("bridge", "ok", "no bridge is in use")
-    elif off := _unset(_BRIDGING, _used_families(inputs)):
+    elif off := _unset(BRIDGING, _used_families(inputs)):
         detail = f"replies between pods on {some(bridges)} bypass NAT, so Services fail between them"
         yield Result("bridge", "warning", detail, f"Run modprobe br_netfilter and {_set_all(off)}")
     else:
@@ -124,7 +124,7 @@ def headroom(count: int | None, limit: int | None) -> Result:
     if count < 0.8 * limit:
         return Result("conntrack", "ok", detail)
     status: Status = "error" if count >= 0.98 * limit else "warning"
-    remedy = "Raise --conntrack-max-per-core (conntrack.maxPerCore in the config file)."
+    remedy = "Set --conntrack-min (conntrack.min in the config file) above the present limit."
     return Result("conntrack", status, f"{detail}; when it is full, new connections are dropped", remedy)
 
 

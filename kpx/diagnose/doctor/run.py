@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from kpx.diagnose.desired import Inputs
-from kpx.diagnose.doctor import api, daemon, firewall, node, preflight
+from kpx.diagnose.doctor import api, daemon, firewall, marks, network, node, preflight
 from kpx.diagnose.report import Diagnosis, Result
 from kpx.errors import KpxError
 
@@ -18,6 +18,8 @@ _CHECKS: tuple[tuple[str, Check, bool], ...] = (
     ("daemon", daemon.daemon, False),
     ("forwarding", node.forwarding, False),
     ("bridge", node.bridge, False),
+    ("network", network.network, False),
+    ("mark", marks.masquerade_bit, True),
     ("conntrack", node.conntrack, False),
     ("firewall", firewall.firewall, True),
     ("other-proxies", node.other_proxies, True),

@@ -11,7 +11,7 @@ from kpx.net import Family, family_of, format_address, is_link_local, is_loopbac
 from kpx.plan.claims import API_SERVICE
 from kpx.plan.endpoints import Candidates, offers
 from kpx.plan.findings import Finding, about
-from kpx.plan.service import candidates
+from kpx.plan.service import PortPools
 from kpx.plan.wiring import describe_port
 from kpx.sync.model import Model
 from kpx.text import plural, some
@@ -33,11 +33,12 @@ def endpoint_findings(
         yield from _virtual_addresses(part, cluster_ips)
         if context.source == "cluster":  # in files, the reader finds them, and in every object
             yield from _unroutable_addresses(part)
+    pools = PortPools(service, slices, model.view)
     for port in service.ports:
         yield from _ignored_target_port(service, port, slices)
         if model.settings.mode == "ipvs":
             yield from _virtual_servers(model, port, slices)
-        by_family = {f: candidates(port, f, slices, model.view) for f in map(family_of, service.cluster_ips)}
+        by_family = {f: pools.candidates(port, f) for f in map(family_of, service.cluster_ips)}
         offered = any(found.endpoints for found in by_family.values())
         for family, found in by_family.items():
             if found.pool("cluster").targets:
@@ -116,6 +117,8 @@ def _readiness(
         yield about(
             service, "no-endpoints", "warning", f"{subject} no {kind}s, so connections are refused.", fix
         )
+    elif not used and found.all_drained():
+        return  # the planner reports it
     elif not used and any(endpoint.ready for endpoint in every.values()):
         cause = f"Every ready {kind} has kpx/weight 0, so new connections are refused."
         yield about(service, "all-weights-zero", "error", cause, "Give one of its slices a weight above 0.")

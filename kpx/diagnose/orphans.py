@@ -6,10 +6,12 @@ from difflib import get_close_matches
 
 from msgspec.structs import replace
 
+from kpx.diagnose.spelling import Spelling
 from kpx.kube.objects import HEADLESS_LABEL, SERVICE_NAME_LABEL, Service, Slice
 from kpx.plan.findings import Finding, about
 from kpx.sync.store import Store
 
+_FEW = 20
 _MULTICLUSTER_LABEL = "multicluster.kubernetes.io/service-name"  # such slices are for another API
 
 
@@ -34,20 +36,30 @@ class _Waiting:
     """Selectorless Services that have no slice."""
 
     def __init__(self, services: Sequence[Service]) -> None:
-        self.names: dict[str, list[str]] = defaultdict(list)
+        self.names: dict[str, set[str]] = defaultdict(set)
         self.namespaces: dict[str, list[str]] = defaultdict(list)
         for service in services:
             namespace, _, name = service.id.partition("/")
-            self.names[namespace].append(name)
+            self.names[namespace].add(name)
             self.namespaces[name].append(namespace)
+        self._spellings: dict[str, Spelling] = {}
 
     def nearest(self, namespace: str, *guesses: str) -> str | None:
         names = self.names[namespace]
-        for guess in guesses:
-            prefixes = sorted((name for name in names if f"{guess}-".startswith(f"{name}-")), key=len)
-            if near := prefixes or get_close_matches(guess.lower(), names, 1, 0.75):
+        for guess in (guess[:253] for guess in guesses):
+            prefixes = [guess[:at] for at, c in enumerate(f"{guess}-") if c == "-" and guess[:at] in names]
+            if near := prefixes or get_close_matches(guess.lower(), self._alike(namespace, guess), 1, 0.75):
                 return near[-1]
         return None
+
+    def _alike(self, namespace: str, guess: str) -> list[str]:
+        """To compare every orphan with every name would be quadratic, so among many only near ones count."""
+        names = sorted(self.names[namespace]) if namespace not in self._spellings else []
+        if 0 < len(names) <= _FEW:
+            return names
+        if namespace not in self._spellings:
+            self._spellings[namespace] = Spelling(names)
+        return self._spellings[namespace].near(guess)[:_FEW]
 
 
 def _blame(finding: Finding, service: str | None) -> Finding:

@@ -77,7 +77,7 @@ def find_inputs(
         own, files, node_named="hostname-override" in ours, on_node=here, for_findings=for_findings
     )
     inputs.own_kubeconfig, inputs.kube_context = own.kubeconfig, given("context") or ""
-    inputs.all_namespaces = bool(given("all_namespaces"))
+    inputs.all_namespaces, inputs.recursive = bool(given("all_namespaces")), bool(given("recursive"))
     if here or not files:
         if _ask_daemon(inputs, ours, here):
             return inputs

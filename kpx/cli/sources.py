@@ -24,6 +24,7 @@ def given(name: str) -> Any:
 
 
 context_option = side_option("--context", metavar="NAME", help="The kubeconfig's context to use.")
+_recursive_option = side_option("-R", "--recursive", is_flag=True, help="Read the subdirectories of -f too.")
 _files_option = click.option(
     "-f",
     "--filename",
@@ -36,7 +37,7 @@ _files_option = click.option(
 
 
 def source_options(command: Command) -> Command:
-    return _files_option(context_option(command))
+    return _files_option(_recursive_option(context_option(command)))
 
 
 files_option = source_options
@@ -53,7 +54,7 @@ def read_objects(
     if files:
         from kpx.kube.manifests import read_manifests
 
-        return read_manifests(files, settings.node_name), ()
+        return read_manifests(files, settings.node_name, recursive=bool(given("recursive"))), ()
     from kpx.kube.client import connect
     from kpx.kube.cluster import read_cluster
 

@@ -9,6 +9,7 @@ from kpx.config.settings import Settings
 from kpx.diagnose.report import Context, FrontendStatus
 from kpx.errors import KpxError
 from kpx.frontend import Key, Kind
+from kpx.kube.declared import Declarations
 from kpx.kube.manifests import BadEndpoints, inspect_manifests, read_manifests
 from kpx.kube.objects import HEADLESS_LABEL, Slice, Snapshot
 from kpx.plan.failing import Failing
@@ -16,6 +17,7 @@ from kpx.plan.node import Host
 from kpx.sync.host import local_host
 from kpx.sync.model import Model
 from kpx.sync.status import Status
+from kpx.text import some
 
 Progress = Callable[[str, int], None]
 
@@ -37,6 +39,8 @@ class Inputs(Struct):
     replan: bool = False  # flags make its own plans useless
     failing: dict[str, Failing] = {}  # as the daemon knows them
     silence: KpxError | None = None  # why a daemon did not answer
+    recursive: bool = False
+    workloads: bool = False  # read them too, for `check`
 
     def usual_namespace(self) -> str | None:
         """The kubeconfig's. Reading that is slow, so ask only when it matters."""
@@ -68,6 +72,7 @@ class DesiredState(Struct):
     hidden: list[Slice] = []  # labelled headless, so that no proxy sees them
     bad_endpoints: list[BadEndpoints] = []  # in files
     live: Live | None = None
+    declared: Declarations | None = None
 
     @classmethod
     def of(cls, inputs: Inputs, snapshot: Snapshot, api_servers: tuple[bytes, ...] = ()) -> "DesiredState":
@@ -103,16 +108,21 @@ def read_desired(
 ) -> DesiredState:
     """Every namespace is read, since any may claim an address. `namespace` is for users who may not."""
     if inputs.files and inputs.for_findings:
-        found = inspect_manifests(inputs.files, inputs.settings.node_name)
+        found = inspect_manifests(
+            inputs.files, inputs.settings.node_name, recursive=inputs.recursive, workloads=inputs.workloads
+        )
         desired = DesiredState.of(inputs, found.snapshot)
         desired.hidden, desired.bad_endpoints = found.hidden, found.bad_endpoints
+        desired.declared = found.declared
+        desired.context.notes += found.notes
         return desired
     if inputs.files:
-        return DesiredState.of(inputs, read_manifests(inputs.files, inputs.settings.node_name))
+        snapshot = read_manifests(inputs.files, inputs.settings.node_name, recursive=inputs.recursive)
+        return DesiredState.of(inputs, snapshot)
     from kpx.kube.failures import ApiError
 
     try:
-        return _read_cluster(inputs, None, progress)
+        return _read_cluster(inputs, None, progress, namespace)
     except ApiError as error:
         if error.status != 403 or not (namespace := namespace or inputs.usual_namespace()):
             raise
@@ -123,9 +133,13 @@ def read_desired(
     return desired
 
 
-def _read_cluster(inputs: Inputs, namespace: str | None, progress: Progress | None) -> DesiredState:
+def _read_cluster(
+    inputs: Inputs, namespace: str | None, progress: Progress | None, asked: str | None = None
+) -> DesiredState:
+    """`asked` is the namespace of interest, in which the user may see more workloads than elsewhere."""
     from kpx.kube.client import Connection, connect
     from kpx.kube.cluster import read_cluster
+    from kpx.kube.declared_cluster import read_declarations
     from kpx.kube.listing import Collection, Selectors
 
     settings = inputs.settings
@@ -140,4 +154,9 @@ def _read_cluster(inputs: Inputs, namespace: str | None, progress: Progress | No
     snapshot.slices = [part for part in snapshot.slices if part.id not in names]
     desired = DesiredState.of(inputs, snapshot, client.targets())
     desired.hidden = [part for part in hidden if isinstance(part, Slice)]
+    if inputs.workloads:
+        desired.declared, forbidden = read_declarations(client, namespace or asked)
+        if forbidden:
+            note = f"You may not list {some(forbidden, 10)}, so selectors are not compared with those."
+            desired.context.notes.append(note)
     return desired

@@ -67,10 +67,10 @@ class TextFile:
         """The likely cause of a fault on or just above that line, to append to a message."""
         near = "\n".join(text[:500] for text in self._text.split("\n", line)[max(line - 3, 0) : line])
         advice = next((advice for pattern, advice in _DEBRIS if pattern.search(near)), None)
-        return f"; {advice or _RENDER}" if advice or self.is_template() else ""
+        return f"; {advice or _RENDER}" if advice or self.search(_HELM_ACTION) else ""
 
-    def is_template(self) -> bool:
-        return bool(_HELM_ACTION.search(self._text))
+    def search(self, pattern: re.Pattern[str]) -> bool:
+        return bool(pattern.search(self._text))
 
     def error(self, line: int, reason: str, path: Sequence[str | int] = ()) -> InputError:
         """Points at the field `path` of the mapping that starts on `line`."""

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 from kpx.documents.source import TextFile, read_file, read_stream
 from kpx.errors import InputError
-from kpx.text import printable
+from kpx.kube.manifests.directory import RENDER, Skip, files_in, is_for_another_tool, is_manifest
 
 MAX_BYTES = 256 << 20
-SUFFIXES = (".yaml", ".yml", ".json")
 API_VERSIONS = {
     "Service": "v1",
     "Endpoints": "v1",
@@ -35,37 +34,38 @@ class Manifest(NamedTuple):
         return f"{self.source.name}:{self.line}"
 
 
-def manifests_in(paths: Sequence[str]) -> Iterator[Manifest]:
-    """The objects of the kinds that kpx uses, in the order given."""
-    for source in _sources(paths):
-        for document in source.documents():
-            for key, line in document.repeated:
-                # kubectl would keep the last object and silently lose the others.
-                raise source.error(line, f"{key[:64]} is given twice in one document; is a --- missing?")
-            yield from _unpack(source, document.value, document.line)
-
-
-def _sources(paths: Sequence[str]) -> Iterator[TextFile]:
+def manifests_in(paths: Sequence[str], skip: Skip, *, recursive: bool, strict: bool) -> Iterator[Manifest]:
+    """The objects of every kind, in the order given. `strict` is for those who program what they read."""
     for path in dict.fromkeys(paths):
         if path == "-":
             if sys.stdin is None:
                 raise InputError("cannot read standard input: it is closed")
-            yield TextFile("<stdin>", read_stream(sys.stdin.buffer, "<stdin>", MAX_BYTES))
+            yield from _manifests(TextFile("<stdin>", read_stream(sys.stdin.buffer, "<stdin>", MAX_BYTES)))
+        elif os.path.isdir(path):
+            for name in files_in(path, recursive, skip, skip_patches=not strict):
+                yield from _if_manifest(TextFile(name, read_file(name, MAX_BYTES)), skip, strict)
         else:
-            for name in _directory(path) if os.path.isdir(path) else [path]:
-                yield TextFile(name, read_file(name, MAX_BYTES))
+            yield from _manifests(TextFile(path, read_file(path, MAX_BYTES)))
 
 
-def _directory(path: str) -> list[str]:
+def _if_manifest(source: TextFile, skip: Skip, strict: bool) -> Iterator[Manifest]:
+    if is_for_another_tool(source.name) and not is_manifest(source, strict=strict):
+        skip(source.name, f"it belongs to a chart or a kustomization; {RENDER}")
+        return
     try:
-        names = sorted(os.listdir(path))
-    except OSError as error:
-        raise InputError(printable(f"cannot read {path}: {error.strerror}")) from None
-    # Hidden files are editors' and archivers' droppings, or a mounted ConfigMap's own links.
-    named = [os.path.join(path, n) for n in names if n.lower().endswith(SUFFIXES) and not n.startswith(".")]
-    if files := [name for name in named if not os.path.isdir(name)]:
-        return files
-    raise InputError(printable(f"{path}: holds no .yaml, .yml or .json file (subdirectories are not read)"))
+        yield from _manifests(source)
+    except InputError:
+        if is_manifest(source, strict=strict):  # asked only now, so that a dump is parsed once
+            raise
+        skip(source.name, "it is not a manifest")
+
+
+def _manifests(source: TextFile) -> Iterator[Manifest]:
+    for document in source.documents():
+        for key, line in document.repeated:
+            # kubectl would keep the last object and silently lose the others.
+            raise source.error(line, f"{key[:64]} is given twice in one document; is a --- missing?")
+        yield from _unpack(source, document.value, document.line)
 
 
 @lru_cache(maxsize=256)
@@ -79,8 +79,8 @@ def _meant(kind: str) -> str | None:
 def _why_no_kind(source: TextFile, value: dict[str, Any]) -> str:
     if "Pulled" in value and "Digest" in value:
         return "remove the Pulled and Digest lines that helm prints for an OCI chart"
-    if os.path.basename(source.name).startswith(("kustomization.", "Chart.", "values.")):
-        return "render it first, and pipe `kustomize build` or `helm template` to -f -"
+    if is_for_another_tool(source.name):
+        return RENDER
     return "is the file a manifest, and is it whole?"
 
 
@@ -110,9 +110,12 @@ def _unpack(
         wanted = API_VERSIONS[known]
         group = version.rpartition("/")[0] if isinstance(version, str) else ""
         if group not in ("", "core", wanted.rpartition("/")[0]):
-            return  # another API's kind of the same name, such as Knative's Service
+            yield Manifest(f"{kind}.{group}", value, source, line)  # such as Knative's Service
+            return
         if kind != known:
             raise source.error(line, f"kind must be spelled {known}", ["kind"])
         if version != wanted and (kind, str(version)) not in _SAME_SHAPE:
             raise source.error(line, f"the apiVersion of a {kind} must be {wanted}", ["apiVersion"])
+        yield Manifest(kind, value, source, line)
+    else:
         yield Manifest(kind, value, source, line)

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar, cast
 
@@ -10,11 +11,13 @@ from msgspec.structs import replace
 
 from kpx.config.load import default_node_name
 from kpx.errors import InputError
+from kpx.kube.declared import Declarations
 from kpx.kube.decode import decode
 from kpx.kube.manifests import validate
 from kpx.kube.manifests.defaults import apply_defaults, without_nulls
+from kpx.kube.manifests.directory import rewritten_by
 from kpx.kube.manifests.fields import unknown_fields
-from kpx.kube.manifests.files import Manifest, manifests_in
+from kpx.kube.manifests.files import API_VERSIONS, Manifest, manifests_in
 from kpx.kube.manifests.mirror import MAX_SUBSET, Mirror, mirror
 from kpx.kube.manifests.validate import Body, Refused, Unroutable
 from kpx.kube.objects import HEADLESS_LABEL, Node, ObjectKind, Service, ServiceCidr, Slice, Snapshot, Unusable
@@ -40,35 +43,39 @@ class Inspection(NamedTuple):
     snapshot: Snapshot
     hidden: list[Slice]  # labelled headless
     bad_endpoints: list[BadEndpoints]
+    declared: Declarations | None = None
+    notes: Sequence[str] = ()
 
 
-def read_manifests(paths: Sequence[str], node_name: str, *, need_service: bool = True) -> Snapshot:
+def read_manifests(
+    paths: Sequence[str], node_name: str, *, need_service: bool = True, recursive: bool = False
+) -> Snapshot:
     """Each path is a file, a directory or "-". Anything malformed raises InputError, with its position."""
-    gathered = _gather(paths, _Gathered(strict=True), need_service)
+    gathered = _Gathered(strict=True)
+    gathered.read(paths, recursive)
+    if need_service:
+        gathered.require_service(paths)
+    for note in gathered.notes():
+        _warn(note)
     for found in gathered.hidden():
         _warn(f"{found.origin}: EndpointSlice {found.id} is not used: it has the label {HEADLESS_LABEL}")
     return gathered.snapshot(node_name)
 
 
-def inspect_manifests(paths: Sequence[str], node_name: str) -> Inspection:
-    """As read_manifests, but hands back the faults that have a finding, so that none hides the others."""
-    gathered = _gather(paths, _Gathered(strict=False), need_service=True)
-    return Inspection(gathered.snapshot(node_name), gathered.hidden(), [*gathered.bad_endpoints.values()])
+def inspect_manifests(
+    paths: Sequence[str], node_name: str, *, recursive: bool = False, workloads: bool = False
+) -> Inspection:
+    """As read_manifests, but hands back the faults that have a finding, so that none hides the others.
 
-
-def _gather(paths: Sequence[str], gathered: "_Gathered", need_service: bool) -> "_Gathered":
-    collecting = gc.isenabled()
-    gc.disable()  # a dump is millions of containers and no cycles; scanning them is wasted time
-    try:
-        for manifest in manifests_in(paths):
-            gathered.add(manifest)
-    finally:
-        if collecting:
-            gc.enable()
-    if need_service and not gathered.of(Service):
-        names = some("<stdin>" if path == "-" else path for path in paths)
-        raise InputError(printable(f"{names}: no Service found (other kinds are ignored)"))
-    return gathered
+    With `workloads` it reads those too, and the input need have no Service.
+    """
+    gathered = _Gathered(strict=False, declared=Declarations() if workloads else None)
+    gathered.read(paths, recursive)
+    # Empty input is what a failed `helm template` leaves in the pipe, and that must not pass.
+    if not workloads or not (gathered.objects_seen or gathered.skipped):
+        gathered.require_service(paths)
+    snapshot, bad_endpoints = gathered.snapshot(node_name), [*gathered.bad_endpoints.values()]
+    return Inspection(snapshot, gathered.hidden(), bad_endpoints, gathered.declared, gathered.notes())
 
 
 def _warn(message: str) -> None:
@@ -76,8 +83,11 @@ def _warn(message: str) -> None:
 
 
 class _Gathered:
-    def __init__(self, *, strict: bool) -> None:
+    def __init__(self, *, strict: bool, declared: Declarations | None = None) -> None:
         self._strict = strict
+        self.declared = declared
+        self.objects_seen = 0
+        self.skipped: dict[str, list[str]] = {}  # paths, by the reason
         self.bad_endpoints: dict[tuple[str, str], BadEndpoints] = {}
         self._objects: dict[tuple[str, str], Decoded] = {}
         self._already_mirrored: set[str | None] = set()
@@ -85,7 +95,42 @@ class _Gathered:
         self._namesakes: dict[str, list[str]] = {}  # Services' ids, by name
         self._unknown: set[tuple[str, str]] = set()
 
-    def add(self, manifest: Manifest) -> None:
+    def read(self, paths: Sequence[str], recursive: bool) -> None:
+        collecting = gc.isenabled()
+        gc.disable()  # a dump is millions of containers and no cycles; scanning them is wasted time
+        try:
+            for manifest in manifests_in(paths, self._skip, recursive=recursive, strict=self._strict):
+                self.objects_seen += 1
+                if manifest.kind in API_VERSIONS:
+                    self._add(manifest)
+                if self.declared:
+                    self._declare(self.declared, manifest)
+        finally:
+            if collecting:
+                gc.enable()
+
+    def _skip(self, path: str, reason: str) -> None:
+        self.skipped.setdefault(reason, []).append(path)
+        if self.declared and (rewritten := rewritten_by(path)):
+            self.declared.kustomized[os.path.dirname(path)] = rewritten
+
+    def notes(self) -> list[str]:
+        return [f"Skipped {some(paths)}: {reason}" for reason, paths in self.skipped.items()]
+
+    def require_service(self, paths: Sequence[str]) -> None:
+        if not self.of(Service):
+            names = some("<stdin>" if path == "-" else path for path in paths)
+            reasons = [f"{names}: no Service found (other kinds are ignored)", *self.notes()]
+            raise InputError(printable(". ".join(reasons)))
+
+    def _declare(self, declared: Declarations, manifest: Manifest) -> None:
+        if reason := declared.add_manifest(manifest.kind, manifest.body, manifest.origin):
+            _warn(f"{manifest.origin}: {_title(manifest)} is not read: {reason[:200]}")
+        if manifest.kind == "Node":
+            node = cast(Node, self._objects["Node", manifest.body["metadata"]["name"]])
+            declared.node_addresses |= dict.fromkeys(node.addresses, node.id)
+
+    def _add(self, manifest: Manifest) -> None:
         unroutable: Unroutable = []
         try:
             found = _decode(manifest, unroutable)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from datetime import UTC, datetime
+from functools import lru_cache
 
 
 def printable(text: str) -> str:
@@ -23,6 +24,7 @@ def duration(seconds: float) -> str:
     return f"{max(seconds, 0):.0f} s"
 
 
+@lru_cache(maxsize=256)  # thousands of frontends share the moment of one sync
 def timestamp(unix_time: float) -> str:
     """RFC 3339, in UTC."""
     return datetime.fromtimestamp(unix_time, UTC).isoformat(timespec="milliseconds")[:-6] + "Z"

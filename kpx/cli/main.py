@@ -1,5 +1,6 @@
 """The `kpx` command."""
 
+import gc
 import os
 import sys
 from importlib import import_module
@@ -74,6 +75,7 @@ def plugin() -> None:
 
 
 def _run(name: str) -> None:
+    gc.set_threshold(50_000, 10, 100)  # kpx makes many objects and next to no cycles
     try:
         kpx(prog_name=name)
     except KpxError as error:

@@ -6,6 +6,7 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 import click
@@ -51,6 +52,11 @@ def _plain(cell: Cell) -> str:
 def _painted(cell: Cell) -> str:
     if isinstance(cell, str) or os.environ.get("NO_COLOR"):
         return _plain(cell)
+    return _styled(cell)
+
+
+@lru_cache(maxsize=256)
+def _styled(cell: Styled) -> str:
     return click.style(_plain(cell), fg=cell.colour, bold=cell.bold or None)
 
 
@@ -68,12 +74,18 @@ def table(rows: Iterable[Sequence[Cell]], heads: Sequence[str] = (), indent: int
     rich.table takes over ten times as long, which shows at a few thousand Services.
     """
     every = [[bold(head) for head in heads], *rows] if heads else list(rows)
-    widths = [max(len(_plain(cell)) for cell in column) + 2 for column in zip(*every, strict=True)][:-1]
+    texts = [list(map(_plain, row)) for row in every]
+    widths = [max(map(len, column)) + 2 for column in zip(*texts, strict=True)][:-1]
     margin = indent + sum(widths)
     room = min(shutil.get_terminal_size().columns, _WIDEST) - margin if sys.stdout.isatty() else 0
     lines = []
-    for *cells, last in every:
-        start = "".join(_painted(c) + " " * (w - len(_plain(c))) for c, w in zip(cells, widths, strict=True))
+    for (*cells, last), plain in zip(every, texts, strict=True):
+        start = "".join(
+            [
+                text.ljust(width) if isinstance(cell, str) else _painted(cell) + " " * (width - len(text))
+                for cell, text, width in zip(cells, plain, widths, strict=False)
+            ]
+        )
         end = _painted(last)
         if isinstance(last, str) and room >= 30:
             pieces = textwrap.wrap(end, room, break_long_words=False, break_on_hyphens=False)

@@ -1,15 +1,17 @@
 """The node's own addresses.
 
 The first sync needs them, and importing pyroute2 would delay it by 0.15 s. pyroute2 also reads addresses
-14 times slower, and IPVS mode has one for each Service. So these requests are packed by hand.
+14 times slower, and IPVS mode has one for each Service. So the daemon's requests are packed by hand.
 """
 
 import socket
+from contextlib import suppress
 from typing import NamedTuple
 
 from kpx.dataplane import netlink, sysctl
+from kpx.dataplane.iproute import iproute
 from kpx.dataplane.netlink import NetlinkError
-from kpx.net import Family, is_link_local, parse_address
+from kpx.net import Family, format_address, is_link_local, parse_address
 
 IPVS_LINK = "kube-ipvs0"  # Calico detects IPVS mode, and skips the link's addresses, by this name
 
@@ -71,6 +73,14 @@ def default_sources() -> tuple[bytes, ...]:
             except NetlinkError:
                 continue  # no default route in that family
     return tuple(filter(None, sources))
+
+
+def link_towards(address: bytes) -> str:
+    """The link that the route to the address takes, on which its packets also arrive. Empty if none."""
+    with suppress(NetlinkError), iproute("look up a route") as route:
+        for found in route.route("get", dst=format_address(address)):
+            return socket.if_indextoname(found.get("oif"))
+    return ""
 
 
 def families() -> tuple[Family, ...]:

@@ -1,6 +1,7 @@
 """pyroute2, for the netlink requests that are few.
 
-Importing it takes 0.15 s and 13 MB, so it is imported on first use, which nftables mode never makes.
+Importing it takes 0.15 s and 13 MB, so it is imported on first use, which a daemon in nftables mode
+never makes.
 """
 
 from collections.abc import Iterator

@@ -1,17 +1,13 @@
 """Who sends a packet, as the node's rules see it."""
 
-import socket
-from contextlib import suppress
 from typing import NamedTuple
 
-from kpx.dataplane import netlink
-from kpx.dataplane.addresses import GETROUTE
+from kpx.dataplane.addresses import link_towards
 from kpx.diagnose.desired import DesiredState
 from kpx.diagnose.report import ClientKind
 from kpx.net import Family, family_of, is_loopback
 
 KINDS: tuple[ClientKind, ...] = ("pod", "node", "outside")
-_RTA_DST, _RTA_OIF = 1, 4  # <linux/rtnetlink.h>
 
 
 class Client(NamedTuple):
@@ -46,17 +42,8 @@ def client_at(desired: DesiredState, address: bytes) -> Client:
     if address in node_addresses(desired) or is_loopback(address):
         return Client("node", address, detected)
     if pods.interface and desired.on_node:
-        link, wanted = _link_towards(address), pods.interface
+        link, wanted = link_towards(address), pods.interface
         detected = link.startswith(wanted[:-1]) if wanted.endswith("*") else link == wanted
     elif pods.interface and node:
         detected = any(cidr.covers(address) for cidr in node.pod_cidrs)
     return Client("pod" if detected or in_pod_range(desired, address) else "outside", address, detected)
-
-
-def _link_towards(address: bytes) -> str:
-    """A client's packets arrive on the link that the route back to it takes."""
-    header = bytes((netlink.ADDRESS_FAMILY[family_of(address)], len(address) * 8)) + bytes(10)
-    with suppress(netlink.NetlinkError, OSError), netlink.Socket(netlink.ROUTE, "look up a route") as route:
-        for body in route.ask(GETROUTE, header + netlink.attr(_RTA_DST, address)):
-            return socket.if_indextoname(netlink.read_native(netlink.attrs(body, 12).get(_RTA_OIF, b"")))
-    return ""

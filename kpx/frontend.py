@@ -10,6 +10,7 @@ from msgspec import Struct
 from kpx.net import ANY, PROTOCOL_NAMES, Cidr, Family, family_of, format_target, make_target
 
 MAX_TARGETS = 32768  # in one pool
+LOCALHOST = bytes((127, 0, 0, 1))
 
 
 class Key(NamedTuple):
@@ -48,6 +49,11 @@ class Scheduler(StrEnum):
     LEAST_CONNECTIONS = "least-connections"
 
 
+_IPVS_NAMES = {Scheduler.ROUND_ROBIN: "rr", Scheduler.SOURCE_HASH: "sh", Scheduler.LEAST_CONNECTIONS: "lc"}
+_WEIGHTED = {"rr": "wrr", "lc": "wlc"}
+IPVS_SCHEDULERS = (*_IPVS_NAMES.values(), *_WEIGHTED.values())  # those that a Service can ask for
+
+
 class Pool(Struct, frozen=True, gc=False):
     """The targets that take new connections, sorted."""
 
@@ -75,6 +81,12 @@ class Frontend(Struct, frozen=True, gc=False):
     def balances_to(self, target: bytes) -> bool:
         """Whether one of its pools has the target."""
         return any(is_among(target, pool.targets) for pool in (self.pool, self.inside_pool) if pool)
+
+
+def ipvs_scheduler(frontend: Frontend, default: str) -> str | None:
+    """The kernel's name for the frontend's scheduler. None if IPVS has no equal of it."""
+    name = _IPVS_NAMES.get(frontend.scheduler) if frontend.scheduler else default
+    return _WEIGHTED.get(name, name) if name and frontend.pool.weights else name
 
 
 def is_among(target: bytes, ordered: Sequence[bytes]) -> bool:
@@ -114,6 +126,9 @@ class NodeRules(Struct, frozen=True):
     service_cidrs: tuple[Cidr, ...] = ()  # unallocated addresses in them are dropped
     api_servers: tuple[bytes, ...] = ()  # targets that the node must always be able to reach
     count_traffic: bool = False
+    drop_out_of_window: bool = False  # replies that conntrack finds invalid, and so would not translate
+    mark_hairpins_early: bool = False  # before a host firewall sees them
+    node_ports_on_local_routes: tuple[Family, ...] = ()  # as well as on node_port_addresses
 
 
 class HealthCheck(Struct, frozen=True):

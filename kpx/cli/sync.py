@@ -54,7 +54,7 @@ def command(settings: Settings, once: bool, files: Sequence[str], dry_run: bool,
             for line in backends.for_reading(settings).render(model.rules, model.frontends):
                 print(line)
         else:
-            model = Model(settings, Store.of(snapshot), local_host(api_servers))
+            model = Model(settings, Store.of(snapshot), local_host(api_servers, settings))
             _program(model, "files" if files else "cluster", force)
 
 

@@ -11,7 +11,7 @@ from kpx.config import gates, values
 from kpx.config.settings import Conntrack, Ipvs, Settings
 from kpx.config.table import BY_FIELD, BY_FLAG, Option
 from kpx.errors import InputError
-from kpx.frontend import Scheduler
+from kpx.frontend import LOCALHOST, Scheduler
 from kpx.net import ANY, Cidr, is_loopback
 from kpx.text import printable
 
@@ -23,7 +23,6 @@ log = logging.getLogger(__name__)
 Flags = Mapping[str, Sequence[str]]  # each flag's values, in the order given
 
 EVERY_ADDRESS = (Cidr(ANY[4], 0), Cidr(ANY[6], 0))
-_LOCALHOST = bytes((127, 0, 0, 1))
 
 
 def default_node_name() -> str:
@@ -159,7 +158,7 @@ class Choices:
         ipv4 = [cidr for cidr in ranges if cidr.family == 4]
         named = any(is_loopback(cidr.first) for cidr in ipv4)
         if self._mode == "iptables":
-            covered = named or any(cidr.covers(_LOCALHOST) for cidr in ipv4) or not (ipv4 or primary)
+            covered = named or any(cidr.covers(LOCALHOST) for cidr in ipv4) or not (ipv4 or primary)
             allowed = self._get("iptables.localhostNodePorts")
             remedy = f"{self._name('iptables.localhostNodePorts')} is false"
         else:
@@ -199,6 +198,9 @@ class Choices:
             localhost_node_ports=localhost_node_ports,
             accept_rules=self.given.get("iptables-accept-rules", mode != "nftables"),
             mark_masq_chain=self.given.get("iptables-mark-masq-chain", mode != "nftables"),
+            drop_out_of_window=self.given.get(
+                "drop-out-of-window", mode == "iptables" and not get("conntrack.tcpBeLiberal")
+            ),
             external_ips=get("featureGates").get(gates.EXTERNAL_IPS, True),
             bind_address=get("bindAddress") if any(get("bindAddress")) else None,
             scheduler=Scheduler(get("scheduler")) if get("scheduler") else None,

@@ -73,3 +73,4 @@ class Settings(Struct, frozen=True):
     external_ips: bool = True  # the gate AllowServiceExternalIPs
     accept_rules: bool = False  # kube-proxy's openings in iptables' FORWARD and INPUT
     mark_masq_chain: bool = False  # the chain KUBE-MARK-MASQ, for add-ons
+    drop_out_of_window: bool = False

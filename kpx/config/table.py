@@ -80,6 +80,9 @@ OPTIONS = (
            plans=True),
     Option("iptables-mark-masq-chain", "", v.BOOLEAN, None,
            f"Keep the chain KUBE-MARK-MASQ for add-ons. {_AS_KUBE_PROXY}", plans=True),
+    Option("drop-out-of-window", "", v.BOOLEAN, None,
+           "Drop replies outside the TCP window, which would reset a Service's connection. "
+           "Unset: true in iptables mode.", plans=True),
     Option("feature-gates", "featureGates", v.GATES, {},
            "kube-proxy's gates. One that kpx cannot honour is named at start.", plans=True),
     Option("bind-address", "bindAddress", v.ADDRESS, "0.0.0.0",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import closing
+from itertools import filterfalse
 
 from kpx.config.settings import Settings
 from kpx.dataplane.addresses import ipvs_link
@@ -15,7 +16,8 @@ from kpx.dataplane.nftables.layout import IP, IPVS_TABLE, TABLE, versioned
 from kpx.dataplane.nftables.marker import node_marker, read_marker
 from kpx.dataplane.nftables.messages import Table
 from kpx.dataplane.nftables.staging import delete_tables
-from kpx.frontend import Frontend, NodeRules
+from kpx.errors import KpxError
+from kpx.frontend import IPVS_SCHEDULERS, Frontend, NodeRules
 from kpx.net import FAMILIES
 
 
@@ -80,6 +82,19 @@ def try_ipvs(scheduler: str | None) -> None:
     require_ipvs()
     if scheduler:
         check_scheduler(scheduler)
+
+
+def missing_schedulers(settings: Settings) -> frozenset[str]:
+    """Those of IPVS that a Service may need and the kernel lacks. Empty if that cannot be found out."""
+    if settings.mode != "ipvs":
+        return frozenset()
+    from kpx.dataplane.ipvs.prepare import has_scheduler, require_ipvs
+
+    try:
+        require_ipvs()
+        return frozenset(filterfalse(has_scheduler, {*IPVS_SCHEDULERS, settings.ipvs.scheduler}))
+    except KpxError:
+        return frozenset()
 
 
 def set_sysctls(settings: Settings) -> None:

@@ -38,6 +38,7 @@ Code = Literal[
     "port-missing",
     "port-name-mismatch",
     "port-protocol-mismatch",
+    "scheduler-module-missing",
     "scheduler-unknown",
     "scheduler-unsupported",
     "service-too-large",

@@ -5,13 +5,12 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from kpx.config.settings import Mode, Settings
-from kpx.frontend import NodeRules, PodMatch, Scheduler
+from kpx.frontend import LOCALHOST, NodeRules, PodMatch, Scheduler
 from kpx.kube.objects import Node
 from kpx.net import ANY, FAMILIES, Cidr, Family, family_of, is_link_local, is_loopback, outermost
 from kpx.plan.findings import Finding
 
 UNSUPPORTED: dict[Mode, Scheduler] = {"nftables": Scheduler.LEAST_CONNECTIONS, "ipvs": Scheduler.RANDOM}
-_LOCALHOST = bytes((127, 0, 0, 1))
 
 
 class Host(Struct, frozen=True):
@@ -21,6 +20,7 @@ class Host(Struct, frozen=True):
     addresses: frozenset[bytes] | None = None
     routed_from: tuple[bytes, ...] = ()  # each default route's source: the primary addresses without a Node
     api_servers: tuple[bytes, ...] = ()
+    missing_schedulers: frozenset[str] = frozenset()  # of IPVS, which this kernel has no module for
 
 
 class NodeView(Struct, frozen=True):
@@ -35,6 +35,8 @@ class NodeView(Struct, frozen=True):
     scheduler: Scheduler | None = None
     external_ips: bool = True
     eject: bool = False
+    ipvs_scheduler: str = "rr"
+    missing_schedulers: frozenset[str] = frozenset()
 
 
 def primary_addresses(settings: Settings, node: Node | None, host: Host) -> tuple[bytes, ...]:
@@ -57,6 +59,8 @@ def node_view(settings: Settings, node: Node | None, host: Host) -> NodeView:
         scheduler=None if settings.scheduler == UNSUPPORTED[settings.mode] else settings.scheduler,
         external_ips=settings.external_ips,
         eject=settings.eject_failing_endpoints,
+        ipvs_scheduler=settings.ipvs.scheduler,
+        missing_schedulers=host.missing_schedulers,
     )
 
 
@@ -81,6 +85,11 @@ def node_rules(settings: Settings, node: Node | None, host: Host, service_cidrs:
         service_cidrs=() if settings.service_proxy_name else outermost(list(service_cidrs)),
         api_servers=host.api_servers,
         count_traffic=settings.traffic_metrics,
+        drop_out_of_window=settings.drop_out_of_window,
+        mark_hairpins_early=settings.accept_rules and settings.mode != "ipvs",  # IPVS does not use FORWARD
+        node_ports_on_local_routes=tuple(
+            cidr.family for cidr in _node_port_ranges(settings) if settings.iptables_mode and not cidr.length
+        ),
     )
 
 
@@ -123,6 +132,6 @@ def _node_port_addresses(settings: Settings, node: Node | None, host: Host) -> t
     if present is None:
         present = frozenset((*(node.addresses if node else ()), *primary_addresses(settings, node, host)))
     usable = (a for a in present if not is_loopback(a) and not (len(a) == 16 and is_link_local(a)))
-    loopback = {a for a in (*present, _LOCALHOST) if len(a) == 4 and is_loopback(a)}
+    loopback = {a for a in (*present, LOCALHOST) if len(a) == 4 and is_loopback(a)}
     offered = {*usable, *(loopback if settings.localhost_node_ports else ())}
     return tuple(sorted(a for a in offered if any(cidr.covers(a) for cidr in wanted)))

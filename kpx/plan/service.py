@@ -6,7 +6,7 @@ from itertools import islice
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kpx.frontend import MAX_TARGETS, Frontend, HealthCheck
+from kpx.frontend import MAX_TARGETS, Frontend, HealthCheck, ipvs_scheduler
 from kpx.kube.objects import PROXY_NAME_LABEL, Service, ServicePort, Slice
 from kpx.net import Family, family_of
 from kpx.plan import limits
@@ -82,6 +82,12 @@ def plan_service(
             return replace(plan_service(service, slices, node), unused=frozenset(failing))
         findings.append(limits.too_many_entries(service))
     frontends = frontends_of(service, cluster_ips, grouped, node, steering.ejects, findings)
+    if node.missing_schedulers:
+        needed = {ipvs_scheduler(frontend, node.ipvs_scheduler) for frontend in frontends}
+        for name in sorted(node.missing_schedulers & needed):
+            cause = f"This node's kernel lacks the IPVS scheduler {name}, so nftables serves it instead."
+            fix = f"Install the module ip_vs_{name} on the node and restart kpx, or choose another scheduler."
+            findings.append(about(service, "scheduler-module-missing", "warning", cause, fix))
 
     groups = grouped.groups
     for group in groups:

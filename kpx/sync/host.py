@@ -1,14 +1,17 @@
 """This machine, as the planner needs to know it."""
 
-from kpx.dataplane import addresses
+from kpx.config.settings import Settings
+from kpx.dataplane import addresses, backends
 from kpx.kube.objects import Node
 from kpx.plan.node import Host
 
 
-def local_host(api_servers: tuple[bytes, ...] = ()) -> Host:
+def local_host(api_servers: tuple[bytes, ...] = (), settings: Settings | None = None) -> Host:
+    """With the settings, it also finds which of their mode's schedulers the kernel lacks."""
     present = addresses.host_addresses()
     routed_from = tuple(source for source in addresses.default_sources() if source in present)
-    return Host(addresses.families(), present, routed_from, tuple(sorted(api_servers)))
+    missing = backends.missing_schedulers(settings) if settings else frozenset()
+    return Host(addresses.families(), present, routed_from, tuple(sorted(api_servers)), missing)
 
 
 def host_for(node: Node | None, api_servers: tuple[bytes, ...] = ()) -> Host:

@@ -149,6 +149,7 @@ def test_kubeadms_file_runs_on_nftables_with_node_ports_everywhere():
         localhost_node_ports=True,
         accept_rules=True,
         mark_masq_chain=True,
+        drop_out_of_window=True,
     )
     assert found.warnings == ()
 

@@ -9,14 +9,12 @@ from kpx.config.settings import Settings
 from kpx.dataplane import slots
 from kpx.dataplane.ipvs.control import HASH_FALLBACK, HASH_PORT, PERSISTENT, Options, Virtual
 from kpx.dataplane.nftables.entry import Delegated
-from kpx.frontend import Frontend, Key, Kind, NodeRules, Pool, Scheduler, frontend_for
+from kpx.frontend import Frontend, Key, Kind, NodeRules, Pool, Scheduler, frontend_for, ipvs_scheduler
 from kpx.net import make_target
 
 # How packets for a virtual server are made local, which IPVS needs them to be.
 Reach = Literal["bound", "steered", "own"]
 
-_SCHEDULERS = {Scheduler.ROUND_ROBIN: "rr", Scheduler.SOURCE_HASH: "sh", Scheduler.LEAST_CONNECTIONS: "lc"}
-_WEIGHTED = {"rr": "wrr", "lc": "wlc"}
 _SH_BUCKETS = 256  # the kernel's default table
 _UNROUTABLE_PORT = 65535  # the kernel refuses it in a routing rule
 
@@ -68,9 +66,7 @@ class Policy:
 
     def virtual(self, frontend: Frontend) -> Virtual:
         pool = frontend.pool
-        name = _SCHEDULERS[frontend.scheduler] if frontend.scheduler else self._config.scheduler
-        if pool.weights:
-            name = _WEIGHTED.get(name, name)
+        name = ipvs_scheduler(frontend, self._config.scheduler) or self._config.scheduler
         # Without the fallback, a client whose hash names a draining server would be refused.
         flags = (PERSISTENT if frontend.affinity else 0) | (HASH_FALLBACK if name in ("sh", "mh") else 0)
         if name == "mh":  # as under kube-proxy, one client's connections are spread

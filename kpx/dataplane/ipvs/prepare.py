@@ -1,6 +1,7 @@
 """What IPVS mode needs of the node before any server is made."""
 
 import errno
+import os
 import socket
 import sys
 from collections.abc import Iterator
@@ -32,6 +33,8 @@ def require_ipvs() -> None:
 
 def has_scheduler(name: str) -> bool:
     """Only using one loads its module, so try it on a virtual server that no packet matches."""
+    if os.path.isdir(f"/sys/module/ip_vs_{name}"):
+        return True
     from pyroute2 import IPVSService, NetlinkError
 
     probe = IPVSService(af=socket.AF_INET, fwmark=_PROBE_MARK, sched_name=name, netmask="255.255.255.255")

@@ -17,6 +17,8 @@ IPVS_TABLE = "kpx-ipvs"  # the IPVS back end's record of what it owns
 MARKER_CHAIN = "about"
 PINS = "pins"
 MAX_PINS = 1 << 20
+CONNECTIONS = "connections"  # the reply tuples of the TCP connections that kpx has translated
+MAX_CONNECTIONS = 1 << 17
 HASH_SEED = 0x6B7078  # fixed, so that all nodes agree
 IP: dict[Family, str] = {4: "ip", 6: "ip6"}
 
@@ -34,6 +36,7 @@ BASE_CHAINS = {
     "output": Hook("nat", "output", -99, "services"),
     "nat-input": Hook("nat", "input", 95, "delivered"),
     "nat-postrouting": Hook("nat", "postrouting", 95, "leaving"),
+    "filter-prerouting": Hook("filter", "prerouting", -90, "arrived"),  # after every DNAT
     "filter-forward": Hook("filter", "forward", 0, "forwarded"),
     "filter-output": Hook("filter", "output", 0, "sent"),
 }

@@ -12,11 +12,13 @@ from kpx.dataplane import masquerade
 from kpx.dataplane.nftables import layout
 from kpx.dataplane.nftables.layout import (
     BANKS,
+    CONNECTIONS,
     FILTERS,
     HOOKS,
     IP,
     MARKER_CHAIN,
     MATCHES,
+    MAX_CONNECTIONS,
     MAX_PINS,
     PINS,
     POOL_MAPS,
@@ -31,7 +33,7 @@ from kpx.dataplane.nftables.layout import (
     filter_map,
 )
 from kpx.errors import InputError
-from kpx.frontend import NodeRules
+from kpx.frontend import LOCALHOST, NodeRules
 from kpx.net import ANY, Family
 
 REFUSE = ["meta l4proto tcp reject with tcp reset", "reject"]
@@ -54,7 +56,7 @@ class Skeleton:
         self._family, self._rules, self._ipvs = family, rules, ipvs
         self._ip = IP[family]
         self._mark = f"meta mark set meta mark | {1 << rules.masquerade_bit:#x}"
-        self.chains = self._hooked() | self._after_dnat()
+        self.chains = self._hooked() | self._after_dnat() | self._out_of_window()
         for match in MATCHES:
             self.chains[match] = [f"{_has(layout.SECOND_BANK)} goto {match}-b~", f"goto {match}-a~"]
             for bank in (0, 1):
@@ -72,6 +74,8 @@ class Skeleton:
         # The default timeout is for rules that an administrator restored: nft lists them without theirs.
         pins = self._declare(Shape(("number", "address"), "number"))
         yield f"\tmap {PINS} {{ {pins}; size {MAX_PINS}; flags dynamic,timeout; timeout 3h; }}"
+        replies = f"{self._declare(Shape(('address', 'port') * 2))}; size {MAX_CONNECTIONS}"
+        yield f"\tset {CONNECTIONS} {{ {replies}; flags dynamic,timeout; timeout 5m; gc-interval 30s; }}"
         yield f"\tchain {MARKER_CHAIN} {{ }}"
         yield f"\tchain {UNPIN_CHAIN}~ {{ }}"
         for name, hook in HOOKS.items():
@@ -114,20 +118,31 @@ class Skeleton:
         ip, bit = self._ip, f"{1 << self._rules.masquerade_bit:#x}"
         # Before Linux 6.17 a lookup can miss an element at the instant of its replacement. The next cannot.
         find = {m: [f"{_NUMBER} set {self._key(m)} map @{m}-frontends~ goto {m}~"] * 2 for m in MATCHES}
+        segments = ["meta l4proto tcp jump segments~"] * self._rules.drop_out_of_window
         return {
             "incoming": [*self._health_ports(), "goto services~"],
-            "services": [*find["addr"], f"{ip} daddr @node-addresses~ goto node-ports~"],
+            "arrived": [
+                *segments,
+                # iptables' FORWARD accepts what is marked, so a hairpin has to be marked by then.
+                *["ct state new ct status dnat jump hairpin~"] * self._rules.mark_hairpins_early,
+            ],
+            "services": [
+                *find["addr"],
+                f"{ip} daddr @node-addresses~ goto node-ports~",
+                *self._local_routes(),
+            ],
             "node-ports": find["port"],
             "delivered": ["ct status dnat goto translated~"],
             "leaving": [
                 "ct status dnat jump translated~",
+                "jump hairpin~",
                 # The bit is cleared so that a tunnel's outer packet, which inherits it, is left alone.
                 f"meta mark & {bit} != 0 meta mark set meta mark ^ {bit} masquerade fully-random",
-                "goto hairpin~",
             ],
-            "hairpin": [*self._differing_bits(), "fib saddr type != local masquerade fully-random"],
+            "hairpin": [*self._differing_bits(), f"fib saddr type != local {self._mark}"],
             "forwarded": ["ct state new goto unserved~"],
             "sent": [
+                *segments,
                 f"ct state new {ip} daddr . tcp dport @api-servers~ accept",
                 "ct state new goto unserved~",
             ],
@@ -149,6 +164,34 @@ class Skeleton:
         outside = self._pod("!=") or ""
         return [f"{self._ip} daddr . tcp dport @health-ports~ {outside} fib daddr type != local redirect"]
 
+    def _local_routes(self) -> list[str]:
+        """Addresses that are local but on no link. Not for UDP: nothing would clean its flows there."""
+        if self._family not in self._rules.node_ports_on_local_routes:
+            return []
+        others = "ip daddr != 127.0.0.0/8 " if self._family == 4 else "ip6 daddr != { ::1, fe80::/10 } "
+        if self._family == 4 and LOCALHOST in self._rules.node_port_addresses:
+            others = ""
+        return [f"meta l4proto != udp {others}fib daddr type local goto node-ports~"]
+
+    def _out_of_window(self) -> Chains:
+        """Conntrack does not translate a segment that it finds invalid, so its receiver would send a reset.
+
+        Nothing ties such a segment to its connection, so valid replies leave their tuples in a set.
+        """
+        if not self._rules.drop_out_of_window:
+            return {}
+        ip = self._ip
+        header = f"{ip} saddr . tcp sport . {ip} daddr . tcp dport"
+        reply = f"ct reply {ip} saddr . ct reply proto-src . ct reply {ip} daddr . ct reply proto-dst"
+        return {
+            "segments": [
+                f"ct state invalid {header} @{CONNECTIONS} drop",
+                f"ct direction reply ct status snat,dnat {_NUMBER} 0 goto replies~",
+            ],
+            "replies": [f"{self._look_up(m, 'frontends')} goto remember~" for m in MATCHES],
+            "remember": [f"{_NUMBER} set 0", f"meta l4proto tcp update @{CONNECTIONS} {{ {reply} }}"],
+        }
+
     def _differing_bits(self) -> Iterator[str]:
         """nft cannot compare two fields. Most packets leave at the first or second bit."""
         ip, size = self._ip, len(ANY[self._family])
@@ -157,14 +200,15 @@ class Skeleton:
             for source, destination in (("!=", "=="), ("==", "!=")):
                 yield f"{ip} saddr & {bit} {source} {zero} {ip} daddr & {bit} {destination} {zero} return"
 
+    def _look_up(self, match: Match, role: str) -> str:
+        """Finds the frontend of a connection that is already translated."""
+        listed = match == "port" and self._family not in self._rules.node_ports_on_local_routes
+        node = f"ct original {self._ip} daddr @node-addresses~ " * listed
+        return f"{node}{_WITH_PORTS} {_NUMBER} set {self._original_key(match)} map @{match}-{role}~"
+
     def _after_dnat(self) -> Chains:
         """Only now is the endpoint known, so this is where a pin is made and the endpoint is counted."""
-        ip = self._ip
-
-        def look_up(match: Match, role: str) -> str:
-            node = f"ct original {ip} daddr @node-addresses~ " * (match == "port")
-            return f"{node}{_WITH_PORTS} {_NUMBER} set {self._original_key(match)} map @{match}-{role}~"
-
+        ip, look_up = self._ip, self._look_up
         chains = {
             "translated": [f"{look_up(m, 'frontends')} goto {m}-translated~" for m in MATCHES],
             PORT_ID_CHAIN: [f"{look_up(m, 'affinity')} return" for m in MATCHES],

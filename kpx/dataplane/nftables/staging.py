@@ -11,6 +11,7 @@ from kpx.dataplane.nftables.grace import wait_for_packets
 from kpx.dataplane.nftables.kernel import Kernel
 from kpx.dataplane.nftables.layout import (
     BASE_CHAINS,
+    CONNECTIONS,
     EARLY_CHAINS,
     HOOKS,
     MARKER_CHAIN,
@@ -134,7 +135,7 @@ class Staging:
         batch = [table.flush_chain(name) for table, name in obsolete]
         for table in self._tables:
             sets = self.old[table].sets if table in self.old else ()
-            batch += [table.delete_set(name) for name in sets if name != PINS]
+            batch += [table.delete_set(name) for name in sets if name not in (PINS, CONNECTIONS)]
         commit_in_parts(self._kernel, batch)
         return [(table.family, name) for table, name in obsolete]
 

@@ -256,7 +256,8 @@ def test_kubeadms_config_runs_as_it_is_and_a_change_to_it_ends_the_daemon(
     assert Path(f"/proc/{proxy.process.pid}/oom_score_adj").read_text() == "500\n"
     for address in (NODE, SECOND_ADDRESS):
         until(lambda address=address: reaches(net.client, address, 30700), f"the NodePort on {address}")
-    assert not reaches(net.node, "127.0.0.1", 30700)
+    on_localhost = proxy_kind != "ipvs"  # the file names no mode, which is iptables
+    until(lambda: reaches(net.node, "127.0.0.1", 30700) == on_localhost, "localhost to be as in kube-proxy")
     until(lambda: status(net.node, "127.0.0.1:30710") == 503, "the health port to listen on every address")
     assert json.loads(net.node.get(METRICS, "/configz").text)["kubeproxy.config.k8s.io"]["Mode"] == proxy_kind
     records = [json.loads(line) for line in proxy.logs().splitlines()]

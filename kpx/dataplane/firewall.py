@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kpx.dataplane.iptables.rules import HOOKS
 from kpx.dataplane.netlink import DUMP, attrs, each_attr, read_native, read_text, text
 from kpx.dataplane.nftables.kernel import Kernel
-from kpx.dataplane.nftables.messages import GETCHAIN, GETRULE, SUBSYSTEM
+from kpx.dataplane.nftables.messages import GETCHAIN, GETRULE, SUBSYSTEM, Table
 from kpx.dataplane.takeover.legacy import Legacy
 
 # <linux/netfilter.h> and <linux/netfilter/nf_tables.h>
@@ -51,6 +51,12 @@ def nftables_default_drops() -> Iterator[DefaultDrop]:
             yield DefaultDrop(
                 hook, f"chain {chain} of table {family} {table}", opening, iptables, ["kpx"] in rules
             )
+
+
+def calico_follows_kube_proxy() -> bool:
+    """Calico's rules are in nftables, which it may have chosen only because kube-proxy's table is there."""
+    with Kernel() as kernel:
+        return all(kernel.has_table(Table(4, name)) for name in ("calico", "kube-proxy"))
 
 
 def _iptables_opening(program: str) -> str:

@@ -1,9 +1,14 @@
-"""Reports firewall chains that drop whatever they do not name."""
+"""Reports firewall chains that drop whatever they do not name, and a Calico that the switch affects."""
 
 from collections.abc import Iterator
 
 from kpx.config.settings import Settings
-from kpx.dataplane.firewall import DefaultDrop, legacy_default_drops, nftables_default_drops
+from kpx.dataplane.firewall import (
+    DefaultDrop,
+    calico_follows_kube_proxy,
+    legacy_default_drops,
+    nftables_default_drops,
+)
 from kpx.dataplane.takeover.legacy import Legacy
 from kpx.diagnose.daemon import lock_sockets
 from kpx.diagnose.desired import Inputs
@@ -22,6 +27,10 @@ def firewall(inputs: Inputs) -> Iterator[Result]:
     yield from (_judge(chain, inputs.settings) for chain in chains)
     if not chains:
         yield Result("firewall", "ok", "no chain drops Service traffic by default")
+    if calico_follows_kube_proxy():
+        detail = "Calico uses nftables, and by default changes to iptables when kube-proxy's table is removed"
+        remedy = "Set nftablesMode: Enabled in its FelixConfiguration, unless that is set already."
+        yield Result("calico", "warning", detail, remedy)
 
 
 def _judge(chain: DefaultDrop, settings: Settings) -> Result:

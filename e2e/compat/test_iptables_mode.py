@@ -1,127 +1,38 @@
-"""What kube-proxy's iptables mode does beyond Services. `--proxy kube-proxy` proves the expectations."""
+"""What kube-proxy's iptables mode does beyond Services."""
 
 import re
-import signal
+import socket
+import struct
 
 import pytest
 
-from e2e.lab.addresses import NODE, POD_GATEWAY, both, join
-from e2e.lab.cluster import Cluster
-from e2e.lab.network import Network
+from e2e.compat.lab import (
+    FAR1,
+    HEALTH,
+    POD1,
+    ROUTE_LOCALNET,
+    SELF,
+    WEB,
+    answered,
+    both_proxies,
+    is_dropped,
+)
+from e2e.lab.addresses import NODE, POD_GATEWAY, both, join, split
 from e2e.lab.objects import endpoint_slice, service
-from e2e.lab.probe import TIMEOUT, probe
-from e2e.lab.proxy import Proxy
+from e2e.lab.probe import TIMEOUT, hold, probe
 from e2e.lab.wait import until
-
-WEB, LOCAL, SELF, POD1, FAR1 = "10.96.1.1", "10.96.1.2", "10.96.1.3", "10.244.1.2", "10.244.2.2"
-HEALTH = 31080
-ROUTE_LOCALNET = "net.ipv4.conf.all.route_localnet"
 
 pytestmark = [pytest.mark.proxies("nftables", "ipvs", "kube-proxy"), pytest.mark.slow_in_vm]
 kpx_only = pytest.mark.proxies("nftables")
 not_ipvs = pytest.mark.proxies("nftables", "kube-proxy")
 variants = pytest.mark.parametrize("variant", ["nft", "legacy"])
-# In IPVS mode the two proxies are compared in one run, since only the emulated kernel has IPVS.
-both_proxies = pytest.mark.parametrize(
-    "peer", [False, pytest.param(True, marks=pytest.mark.proxies("ipvs"))], ids=["", "kube-proxy-ipvs"]
-)
-
-
-class Lab:
-    """This module's own: a legacy iptables table stays in its namespace for good."""
-
-    def __init__(self, net, cluster, kind):
-        self.net, self.node, self.cluster, self.kind = net, net.node, cluster, kind
-        self.proxies = []
-
-    def start(self, *flags, variant="nft", peer=False):
-        mode = "ipvs" if self.kind == "ipvs" else "iptables"
-        kind = self.kind
-        if peer or kind == "kube-proxy":
-            kind = "kube-proxy-iptables" if variant == "legacy" else "kube-proxy"
-            flags = (f"--{mode}-sync-period=2s", *flags)  # how soon it notices a reload
-            self.node.run("conntrack", "--dump")  # loads the module, without which it exits
-        self.proxies.append(Proxy(self.node, self.cluster.kubeconfig, kind, [f"--proxy-mode={mode}", *flags]))
-        return self.proxies[-1].start()
-
-    def restore(self, variant, text):
-        for program in ("iptables", "ip6tables"):
-            self.node.run(f"{program}-{variant}-restore", "--wait", stdin=text)
-
-    def saved(self, variant):
-        text = "".join(self.node.run(f"{p}-{variant}-save").stdout for p in ("iptables", "ip6tables"))
-        return re.sub(r"#.*\n|\[\d+:\d+\]", "", text)
-
-    def load_firewall(self, variant, ending="policy"):
-        """As a firewall's reload does, it replaces every table. It admits only what the node itself needs."""
-        policy, last = (
-            ("DROP", "") if ending == "policy" else ("ACCEPT", "-A INPUT -j DROP\n-A FORWARD -j DROP\n")
-        )
-        self.restore(
-            variant,
-            f"*filter\n:INPUT {policy} [0:0]\n:FORWARD {policy} [0:0]\n"
-            "-A INPUT -i lo -j ACCEPT\n-A INPUT -p ipv6-icmp -j ACCEPT\n"
-            f"-A INPUT -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT\n{self._for_ipvs()}{last}COMMIT\n"
-            "*nat\nCOMMIT\n*mangle\nCOMMIT\n",
-        )
-
-    def _for_ipvs(self):
-        """IPVS takes its packets as input, and kube-proxy opens nothing for them."""
-        return "-A INPUT -p tcp -m multiport --dports 80,30080 -j ACCEPT\n" * (self.kind == "ipvs")
-
-    def wipe(self):
-        for proxy in self.proxies:
-            print(proxy.report())
-            proxy.stop(signal.SIGKILL)
-        if self.kind == "ipvs" and self.proxies:
-            self.proxies[-1].cleanup()
-        self.proxies.clear()
-        self.node.run("nft", "flush", "ruleset")
-        if "*filter" in self.saved("legacy"):
-            self.restore(
-                "legacy", "*filter\n:INPUT ACCEPT [0:0]\n:FORWARD ACCEPT [0:0]\nCOMMIT\n*nat\nCOMMIT\n"
-            )
-        self.node.sysctl(ROUTE_LOCALNET, "0")
-
-
-@pytest.fixture(scope="module")
-def _lab(proxy_kind):
-    with Network() as net, Cluster(net) as cluster:
-        ports = [{"name": protocol.lower(), "protocol": protocol} for protocol in ("TCP", "UDP")]
-        front, back = ([{**port, "port": number} for port in ports] for number in (80, 8080))
-        local = {"externalTrafficPolicy": "Local", "healthCheckNodePort": HEALTH}
-        cluster.apply(
-            service("web", both(WEB), [{**port, "nodePort": 30080} for port in front], type="NodePort"),
-            service(
-                "local", both(LOCAL), [{**front[0], "nodePort": 30081}], [{"ip": "203.0.113.9"}], **local
-            ),
-            service("self", both(SELF), front),
-            *(endpoint_slice("web", [address], back) for address in both(FAR1)),
-            *(endpoint_slice(name, [address], back) for name in ("local", "self") for address in both(POD1)),
-        )
-        yield Lab(net, cluster, proxy_kind)
-
-
-@pytest.fixture
-def lab(_lab):
-    yield _lab
-    _lab.wipe()
-
-
-def answered(host, target, protocol="TCP"):
-    return until(
-        lambda: (got := probe(host, target, protocol)).kind == "answered" and got, f"{target} to answer"
-    )
-
-
-def is_dropped(host, target):
-    return probe(host, target, timeout=TIMEOUT / 2).kind == "dropped"
 
 
 def passes_the_firewall(lab):
-    for node, web in zip(both(NODE), both(WEB), strict=True):
+    for node, web, hairpin in zip(both(NODE), both(WEB), both(SELF), strict=True):
         answered(lab.net.client, join(node, 30080))
         answered(lab.net.client, join(web, 80))
+        answered(lab.net.pod1, join(hairpin, 80))
         until(lambda node=node: lab.net.client.get(join(node, HEALTH), timeout=1), "the health check port")
 
 
@@ -243,6 +154,7 @@ def test_node_ports_answer_on_localhost_and_a_neighbour_cannot_reach_the_nodes_l
     lab.start()
     for port, protocol, host in ((30080, "TCP", "remote"), (30080, "UDP", "remote"), (30081, "TCP", "pod1")):
         assert answered(net.node, f"127.0.0.1:{port}", protocol).host == host
+    assert answered(net.node, "127.0.0.2:30080").host == "remote"
     assert probe(net.node, "[::1]:30080").kind == "rejected"
 
     neighbour = net.add_lan_host("neighbour", "192.168.50.9")
@@ -278,3 +190,77 @@ def test_the_settings_say_whether_node_ports_answer_on_localhost(lab, flag, on_l
         on_primary,
     ]
     assert lab.node.sysctl(ROUTE_LOCALNET) == str(int(on_loopback == "answered"))
+
+
+@not_ipvs
+def test_a_node_port_answers_on_an_address_that_only_a_route_makes_local(lab):
+    """As some clouds' agents make a load balancer's."""
+    lab.start()
+    lab.node.ip(*(f"route add local {address} dev lo" for address in both("198.51.100.99")))
+    try:
+        for address in both("198.51.100.99"):
+            assert answered(lab.net.client, join(address, 30080)).host == "remote"
+    finally:
+        lab.node.ip(*(f"route delete local {address} dev lo" for address in both("198.51.100.99")))
+
+
+def is_reset_by_a_stray_reply(lab, client, target):
+    """The server sends one byte far beyond the window, which rightly acknowledges the client's data."""
+    version = socket.AF_INET6 if target.startswith("[") else socket.AF_INET
+    with lab.net.remote.entered():
+        wire = socket.socket(version, socket.SOCK_RAW, socket.IPPROTO_TCP)
+    with wire, hold(client, target) as (flow, first):
+        address, port = split(first.endpoint)
+        wire.settimeout(10 * TIMEOUT)
+        header = 20 * (version == socket.AF_INET)
+        while True:  # the client's acknowledgement of the first answer has both numbers
+            source, _, theirs, ours, _, flags = struct.unpack_from("!HHIIBB", wire.recv(2048), header)
+            if source == first.source_port and flags == 0x10:
+                break
+        segment = (
+            struct.pack("!HHIIBBHI", port, source, (ours + 2**29) % 2**32, theirs, 0x50, 0x10, 512, 0) + b"!!"
+        )
+        ends = b"".join(socket.inet_pton(version, each) for each in (address, first.source))
+        words = ends + struct.pack("!HH", socket.IPPROTO_TCP, len(segment)) + segment
+        checksum = 0xFFFF - (int.from_bytes(words) % 0xFFFF or 0xFFFF)
+        wire.bind((address, 0))
+        wire.sendto(segment[:16] + checksum.to_bytes(2) + segment[18:], (first.source, 0))
+        return [flow.ask(10 * TIMEOUT).kind for _ in range(2)] != ["answered"] * 2
+
+
+@not_ipvs
+def test_a_reply_outside_the_window_resets_no_connection(lab, proxy_kind):
+    ways = [(lab.net.pod3, join(web, 80)) for web in both(WEB)]
+    if proxy_kind != "kube-proxy":  # whose rule is in FORWARD, and so misses replies aimed at the node
+        ways += [(client, join(node, 30080)) for node in both(NODE) for client in (lab.net.client, lab.node)]
+    lab.start()
+    assert [way for way in ways if is_reset_by_a_stray_reply(lab, *way)] == []
+
+
+@pytest.mark.proxies("nftables", "ipvs")
+def test_the_flag_decides_whether_such_a_reply_is_dropped(lab):
+    way = lab.net.client, f"{NODE}:30080"
+    for value, reset in (("false", True), ("true", False)):
+        proxy = lab.start(f"--drop-out-of-window={value}")
+        assert is_reset_by_a_stray_reply(lab, *way) == reset
+        proxy.stop()
+
+
+@kpx_only
+def test_only_the_segments_of_a_services_connections_are_dropped(lab):
+    """Not those of a direct connection to the same endpoint, nor of one that another program translates."""
+    lab.start()
+    counter = "ct state invalid tcp sport 8080 counter"
+    lab.node.run(
+        "nft",
+        f"table ip other {{ chain seen {{ type filter hook forward priority 10; {counter}; }};"
+        f"chain dnats {{ type nat hook prerouting priority -100; tcp dport 81 dnat to {FAR1}:8080; }}; }}",
+    )
+    passed = []
+    for target in (f"{WEB}:80", f"{FAR1}:8080", f"{NODE}:81"):
+        is_reset_by_a_stray_reply(lab, lab.net.pod3, target)
+        passed.append(
+            int(re.search(r"packets (\d+)", lab.node.run("nft", "list chain ip other seen").stdout)[1])
+        )
+    assert 0 == passed[0] < passed[1] < passed[2]
+    assert lab.node.sysctl("net.netfilter.nf_conntrack_tcp_be_liberal") == "0"

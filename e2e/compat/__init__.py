@@ -1,0 +1,1 @@
+"""What kpx owes to the other programs on a node. `--proxy kube-proxy` proves the expectations."""

@@ -40,9 +40,6 @@ def source_options(command: Command) -> Command:
     return _files_option(_recursive_option(context_option(command)))
 
 
-files_option = source_options
-
-
 def read_objects(
     settings: Settings,
     files: Sequence[str],

@@ -6,7 +6,7 @@ from contextlib import closing, nullcontext
 import click
 
 from kpx.cli.options import MORE_FLAGS, with_settings
-from kpx.cli.sources import files_option, read_objects
+from kpx.cli.sources import read_objects, source_options
 from kpx.config.settings import Settings
 from kpx.dataplane import backends
 from kpx.dataplane.interface import Difference, Source
@@ -28,7 +28,7 @@ _LISTED = 50  # lines of each verb; -v 2 lists all
 
 @click.command("sync", epilog=MORE_FLAGS)
 @click.option("--once", is_flag=True, help="Make one pass and exit. Required.")
-@files_option
+@source_options
 @click.option("--dry-run", is_flag=True, help="Print the rules instead. Needs no privilege.")
 @click.option("--force", is_flag=True, help="Let files replace rules that came from a cluster.")
 @with_settings(brief=True)

@@ -83,7 +83,10 @@ class Answers:
         store = self._model.store
         services, slices = store.services.copy(), store.slices.copy()
         everything = question == GetServices()
-        names = services.keys() if everything else select(question, services, slices)
+        # One that waits to be planned has no frontends yet, and would be listed as having none.
+        names = (
+            services.keys() & self._model.plans.copy() if everything else select(question, services, slices)
+        )
         orphans = [] if everything else [s for s in slices.values() if s.service not in services]
         owned: dict[str | None, list[Slice]] = {name: [] for name in names}
         for part in slices.values():

@@ -69,6 +69,8 @@ def _unplanned(inputs: Inputs, header: Header, snapshot: Snapshot) -> Model:
     """It knows the node and holds the objects, and has planned none of them."""
     model = Model.of(inputs.settings, _snapshot(header), header.host)
     model.store = Store.of(snapshot)
+    if not inputs.replan:
+        model.rules = header.rules
     for service, failing in header.failing.items():
         model.set_failing(service, failing)
     return model

@@ -29,11 +29,16 @@ class Page:
     def __init__(self, page: str, checkout: Path, **variables: str) -> None:
         self.checkout, self._variables, self._commands = checkout, variables, commands(page)
 
-    def follow(self, heading: str, blocks: slice = slice(None), checkout: Path | None = None) -> str:
-        """Returns the output. The first command that fails ends it."""
+    def follow(
+        self, heading: str, blocks: slice = slice(None), checkout: Path | None = None, without: str = ""
+    ) -> str:
+        """Returns the output. The first command that fails ends it. `without` is a line to leave out."""
+        lines = "".join(self._commands[heading][blocks]).splitlines()
+        if without:
+            lines.remove(without)
         began = time.time()
         done = subprocess.run(
-            ["bash", "-exc", "".join(self._commands[heading][blocks])],
+            ["bash", "-exc", "\n".join(lines)],
             cwd=checkout or self.checkout,
             env=os.environ | self._variables,
             stdout=subprocess.PIPE,

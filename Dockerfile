@@ -26,7 +26,7 @@ RUN --mount=type=secret,id=ca \
     if [ -s /run/secrets/ca ]; then export PIP_CERT=/run/secrets/ca; fi \
     && pip install --no-deps . && pip check
 # The async Kubernetes client is a fifth of the image, and the one module that uses the package does without.
-RUN rm -r /opt/kpx/lib/python3*/site-packages/kubernetes/aio && /opt/kpx/bin/python -I -c "import kpx.kube.plugins"
+RUN rm -r /opt/kpx/lib/python3*/site-packages/kubernetes/aio && /opt/kpx/bin/python -I -c "import kubernetes.config"
 
 FROM runtime
 LABEL org.opencontainers.image.title="kpx" \

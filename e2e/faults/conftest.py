@@ -2,6 +2,7 @@ import signal
 import sys
 
 import pytest
+import yaml
 
 from e2e.faults import launcher
 from e2e.faults.deployment import DOOMED, STEADY, WEB, A, B, service
@@ -9,6 +10,7 @@ from e2e.faults.relay import Relay
 from e2e.lab.api import path_of
 from e2e.lab.process import Process
 from e2e.lab.proxy import Proxy
+from e2e.lab.seal import ROOT
 
 
 @pytest.fixture
@@ -42,9 +44,16 @@ class Account:
         )
 
     def allow(self, verbs, *resources):
-        role = "-".join([*verbs, *resources])
+        role = "-".join([*verbs, *resources]).replace("/", "-")
         self._rbac("ClusterRole", role, rules=[{"apiGroups": ["*"], "resources": resources, "verbs": verbs}])
         self.bind(f"{self.name}-{role}")
+
+    def bind_shipped_role(self):
+        documents = yaml.safe_load_all((ROOT / "deploy/base/rbac.yaml").read_text())
+        self._rbac(
+            "ClusterRole", "kpx", rules=next(d["rules"] for d in documents if d["kind"] == "ClusterRole")
+        )
+        self.bind(f"{self.name}-kpx")
 
     def _rbac(self, kind, suffix, **fields):
         metadata = {"name": f"{self.name}-{suffix}", "labels": {"fault-test": "yes"}}

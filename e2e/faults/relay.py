@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import selectors
 import socket
 import ssl
 import tempfile
@@ -22,6 +23,7 @@ from e2e.lab.host import Host
 from e2e.lab.seal import SCRATCH
 
 ADDRESS = "192.168.50.253"  # the switch's
+_KEPT = ("content-type", "content-encoding", "retry-after", "upgrade", "sec-websocket-accept")
 
 
 @dataclass
@@ -34,16 +36,32 @@ class Call:
     time: float = field(default_factory=time.monotonic)
     refusal: int = 0
     retry_after: int = 0
-    gone: bool = False  # a watch is accepted, and its only event is a 410
+    plain: bool = False  # a watch loses its request for a WebSocket, as behind a proxy that knows none
     cut_next: bool = False  # a watch ends in the middle of its next event
-    silent: bool = False  # a watch stays open and passes nothing on
-    rewrite: Callable[[bytes], bytes] = bytes  # applied to each list and each event
+    silent: bool = False  # a watch stays open and passes nothing on, not even pongs
+    loses_events: bool = False  # a WebSocket passes only its pongs on
+    rewrite: Callable[[bytes], bytes] = bytes  # applied to each list and each event; it must keep the length
     status: int = 0
     open: bool = False
 
     @property
     def is_watch(self) -> bool:
         return "watch" in self.query
+
+    @property
+    def is_list(self) -> bool:
+        """The first page of a full list, or a streaming list."""
+        probe = self.query.get("limit") == "1" or self.query.get("fieldSelector") == "metadata.name=-"
+        return "sendInitialEvents" in self.query or not (probe or self.query.keys() & {"watch", "continue"})
+
+    def forget(self) -> None:
+        """Has the real server end a watch with a 410."""
+        self.query["resourceVersion"] = "1"
+
+    def paginate(self) -> None:
+        """Has the real server answer a list two objects at a time, as one without a watch cache would."""
+        self.query = {k: v for k, v in self.query.items() if not k.startswith("resourceVersion")}
+        self.query["limit"] = "2"
 
 
 class Relay(ThreadingHTTPServer):
@@ -90,12 +108,9 @@ class Relay(ThreadingHTTPServer):
         return [call for call in self.calls if call.open and resource in ("", call.resource)]
 
     def lists(self, resource: str) -> list[Call]:
-        """The first page of each full list."""
+        """The full lists, but for streaming ones."""
         return [
-            call
-            for call in self.calls
-            if call.resource == resource and not call.query.keys() & {"watch", "continue"}
-            if call.query.get("limit") != "1"
+            call for call in self.calls if call.resource == resource and call.is_list and not call.is_watch
         ]
 
     def refuse(self, status: int, retry_after: int = 0) -> None:
@@ -120,6 +135,17 @@ class Relay(ThreadingHTTPServer):
         plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.sock = self._upstream_tls.wrap_socket(plain, server_hostname=API_SERVER)
         return connection
+
+
+def _at_once(sock: socket.socket, read: Callable[[int], bytes]) -> bytes | None:
+    """None if nothing has arrived."""
+    sock.setblocking(False)
+    try:
+        return read(1 << 16)
+    except ssl.SSLWantReadError:
+        return None
+    finally:
+        sock.setblocking(True)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -149,23 +175,21 @@ class _Handler(BaseHTTPRequestHandler):
             headers = {"Retry-After": str(call.retry_after)} if call.retry_after else {}
             self._answer(call, call.refusal, headers, status.encode())
             return
-        if call.gone:
-            self._begin(200, {"Transfer-Encoding": "chunked"})
-            self._chunk(b'{"type":"ERROR","object":{"kind":"Status","reason":"Expired","code":410}}\n')
-            self._chunk(b"")
-            return
+        headers = {
+            k: v for k, v in self.headers.items() if not (call.plain and k in ("Upgrade", "Connection"))
+        }
         with closing(self.server.upstream()) as upstream:
             link = upstream.sock
             self.server.links.add(link)
             try:
-                upstream.request(call.method, f"{url.path}?{urlencode(call.query)}", body, dict(self.headers))
+                upstream.request(call.method, f"{url.path}?{urlencode(call.query)}", body, headers)
                 with upstream.getresponse() as reply:
-                    if call.is_watch and reply.status == 200:
-                        self._stream(call, reply)
+                    kept = {k: v for k, v in reply.getheaders() if k.lower() in _KEPT}
+                    if reply.status == 101:
+                        self._pass_frames(call, reply, link, kept)
+                    elif call.is_watch and reply.status == 200:
+                        self._stream(call, reply, kept)
                     else:
-                        kept = {
-                            k: v for k, v in reply.getheaders() if k in ("Content-Encoding", "Retry-After")
-                        }
                         self._answer(call, reply.status, kept, call.rewrite(reply.read()))
             finally:
                 call.open = False
@@ -184,15 +208,46 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
 
-    def _stream(self, call: Call, reply: http.client.HTTPResponse) -> None:
-        self._begin(200, {"Transfer-Encoding": "chunked"})
+    def _pass_frames(
+        self, call: Call, reply: http.client.HTTPResponse, link: socket.socket, headers: dict[str, str]
+    ) -> None:
+        """In one thread, since two may not use a TLS socket at once."""
+        self._begin(101, headers | {"Connection": "Upgrade"})
+        call.status, call.open, self.close_connection = 101, True, True
+        pending = b""
+        while True:
+            pings, events = _at_once(self.connection, self.connection.recv), _at_once(link, reply.fp.read1)
+            link.sendall(pings or b"")
+            pending += events or b""
+            while len(pending) >= 2:
+                start = 2 + {126: 2, 127: 8}.get(pending[1], 0)
+                end = start + (int.from_bytes(pending[2:start]) or pending[1])
+                if len(pending) < end:
+                    break
+                frame, pending = pending[:start] + call.rewrite(pending[start:end]), pending[end:]
+                if call.cut_next and start > 2:  # a pong is too short for an extended length
+                    self.wfile.write(frame[: len(frame) // 2])
+                    return
+                if not (call.silent or (call.loses_events and start > 2)):
+                    self.wfile.write(frame)
+            if b"" in (pings, events):
+                return
+            if pings is None and events is None:
+                with selectors.PollSelector() as selector:
+                    for each in (self.connection, link):
+                        selector.register(each, selectors.EVENT_READ)
+                    selector.select()
+
+    def _stream(self, call: Call, reply: http.client.HTTPResponse, headers: dict[str, str]) -> None:
+        self._begin(200, headers | {"Transfer-Encoding": "chunked"})
         call.status, call.open = 200, True
-        for line in reply:
+        framed = (head + reply.read(int.from_bytes(head)) for head in iter(lambda: reply.read(4), b""))
+        for event in map(call.rewrite, framed if "protobuf" in reply.headers["Content-Type"] else reply):
             if call.cut_next:
-                self._chunk(line[: len(line) // 2])
+                self._chunk(event[: len(event) // 2])
                 break
             if not call.silent:
-                self._chunk(call.rewrite(line))
+                self._chunk(event)
         if call.silent:
             self.close_connection = True
             self.rfile.read(1)  # until the client gives up

@@ -98,7 +98,8 @@ def test_a_429_is_not_retried_before_the_time_it_asks(net, cluster, relay, relay
 
 def test_a_410_inside_the_stream_leads_to_a_list_that_removes_what_vanished(net, cluster, relay, relayed):
     def forget(call):
-        call.gone = call.is_watch and len(relay.lists(call.resource)) == 1
+        if call.is_watch and not call.is_list and len(relay.lists(call.resource)) == 1:
+            call.forget()
 
     with unharmed(net):
         relay.refuse(503)
@@ -112,7 +113,7 @@ def test_a_list_whose_continue_token_expires_is_not_applied(net, cluster, relay,
     def expire(call, status=410):
         call.refusal = status if "continue" in call.query else 0
         if not call.is_watch:
-            call.query["limit"] = "2"  # "steady" sorts after the first page
+            call.paginate()  # "steady" sorts after the first page
 
     with unharmed(net):
         relayed.stop()
@@ -126,7 +127,46 @@ def test_a_list_whose_continue_token_expires_is_not_applied(net, cluster, relay,
         sees_every_change(net)
 
 
-def test_an_event_cut_in_half_is_fetched_again(net, cluster, relay, relayed):
+def test_a_start_finishes_though_every_other_request_is_answered_429(net, cluster, relay, start_proxy):
+    def throttle(call):
+        mine = [each for each in relay.calls if each.resource == call.resource]
+        call.refusal = 0 if mine and mine[-1].refusal else 429
+        if not call.is_watch:
+            call.paginate()
+
+    cluster.apply(*service("more", "10.96.1.9", C))
+    relay.fault = throttle
+    start_proxy(kubeconfig=relay.kubeconfig)
+    must_answer(net, STEADY)
+    assert sum(call.status == 200 for call in relay.lists("endpointslices")) == 1
+    assert sum("continue" in call.query and call.refusal > 0 for call in relay.calls) >= 5
+
+
+def test_lists_come_from_the_watch_cache_and_watches_are_long(relay, relayed):
+    assert [call.query["resourceVersion"] for call in relay.calls if call.is_list] == ["0"] * 4
+    assert all(int(call.query["timeoutSeconds"]) >= 300 and call.status == 101 for call in relay.watches())
+
+
+def test_a_403_on_service_cidrs_changes_no_rule_and_their_watch_resumes(net, relay, relayed):
+    def forbid(call):
+        call.refusal = 403 * (call.resource == "servicecidrs")
+
+    relay.fault = forbid
+    relay.hang_up()
+    until(lambda: "permission to list servicecidrs" in relayed.logs(), "the refusal to be logged")
+    relay.fault = None
+    until(lambda: relay.watches("servicecidrs"), "the watch to resume")
+    assert metric(net.node, "kubeproxy_sync_full_proxy_rules_duration_seconds_count") == 2  # one a family
+    assert len(relay.lists("servicecidrs")) == 1
+
+
+@pytest.mark.parametrize("plain", [False, True], ids=["websocket", "plain-http"])
+def test_an_event_cut_in_half_is_fetched_again(net, cluster, relay, start_proxy, plain):
+    relay.fault = lambda call: setattr(call, "plain", plain)
+    relayed = start_proxy(kubeconfig=relay.kubeconfig)
+    until(
+        lambda: len(relay.calls) >= 8 + 4 * plain and all(call.status for call in relay.calls), "the watches"
+    )
     with unharmed(net):
         for call in relay.watches():
             call.cut_next = True
@@ -155,7 +195,7 @@ def test_nothing_is_programmed_until_both_lists_are_whole(net, relay, start_prox
 
     def hold_second_page(call):
         if call.resource == late and not call.is_watch:
-            call.query["limit"] = "2"
+            call.paginate()
             if "continue" in call.query:
                 release.wait(120)
 

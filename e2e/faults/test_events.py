@@ -51,7 +51,9 @@ def test_kubectl_describe_shows_a_finding_with_only_kube_proxys_role(
     assert sum("mysql" in event["message"] for event in events_of(cluster, uid)) == 1
 
 
-def test_without_the_permission_a_finding_is_only_logged(net, cluster, account, start_proxy, tmp_path):
+def test_without_the_permission_a_finding_is_only_logged_until_it_is_granted(
+    net, cluster, account, start_proxy, tmp_path
+):
     user = account("no-events")
     user.allow(["list", "watch"], "services", "endpointslices", "nodes")
     proxy = start_proxy(kubeconfig=cluster.write_kubeconfig(tmp_path / "config", {"token": user.token()}))
@@ -61,6 +63,8 @@ def test_without_the_permission_a_finding_is_only_logged(net, cluster, account, 
     reaches(net, WEB, B)
     assert "mysql" in proxy.logs()
     assert not events_of(cluster, uid)
+    user.allow(["create"], "events")
+    until(lambda: events_of(cluster, uid), "the Event", 90)
 
 
 @pytest.fixture
@@ -75,12 +79,15 @@ def many_nodes(cluster):
 
 @pytest.mark.proxies("nftables")  # no back end takes part
 @pytest.mark.usefixtures("many_nodes")
-def test_a_thousand_nodes_make_one_event_and_no_write_storm(net, cluster, relay, tmp_path):
+def test_a_thousand_nodes_make_one_event_and_no_write_storm(net, cluster, relay, account, tmp_path):
     def calls(resource):
         return [call for call in relay.calls if call.resource == resource and call.status]
 
     uid = mismatch(cluster)
-    argv = [sys.executable, "-m", "e2e.faults.crowd", relay.kubeconfig, str(NODES), "default/db", uid]
+    user = account("crowd")
+    user.bind_shipped_role()
+    kubeconfig = relay.write_kubeconfig(tmp_path / "config", {"token": user.token()})
+    argv = [sys.executable, "-m", "e2e.faults.crowd", kubeconfig, str(NODES), "default/db", uid]
     crowd = Process(net.remote, argv, tmp_path / "log", {"PYTHONPATH": str(ROOT)})
     try:
         until(lambda: len(calls("nodes")) == NODES, "every node to count the nodes", 120)
@@ -90,5 +97,10 @@ def test_a_thousand_nodes_make_one_event_and_no_write_storm(net, cluster, relay,
         crowd.stop()
     [event] = events_of(cluster, uid)
     assert (event["type"], event["count"]) == ("Warning", 1)
+    # Only nodes that looked before the first one had written may try to write.
+    assert sum(call.method != "GET" for call in calls("events")) <= sum(
+        c.status == 404 for c in calls("events")
+    )
+    assert not any(call.status == 403 for call in calls("events"))
     assert sum(call.method != "GET" for call in calls("events")) < NODES / 20
     assert len(calls("events")) < NODES / 4

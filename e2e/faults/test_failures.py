@@ -97,7 +97,7 @@ def test_nftables_serves_a_service_whose_ipvs_scheduler_the_kernel_lacks(net, cl
 def test_an_object_that_cannot_be_decoded_is_named_and_blocks_no_other(net, cluster, relay, start_proxy):
     def damage(call):
         """The real API server stores no object that kpx cannot decode."""
-        call.rewrite = lambda data: data.replace(b'"port":4242', b'"port":"eighty"')
+        call.rewrite = lambda data: data.replace(b"10.96.1.8", b"10.96.1.x")
 
     relay.fault = damage
     proxy = start_proxy(kubeconfig=relay.kubeconfig)

@@ -41,10 +41,15 @@ def command(settings: Settings) -> None:
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, _stop)
-    from kpx.daemon.main import run
+    from kpx.kube.credentials import Credentials
+    from kpx.kube.kubeconfig import find_access
 
     try:
-        run(settings)
+        # First, so that they load on another core while the daemon is imported.
+        credentials = Credentials(find_access(settings.kubeconfig, settings.master))
+        from kpx.daemon.main import run
+
+        run(settings, credentials)
     except KpxError as error:
         log.error("%s", error)
         os._exit(error.exit_code)

@@ -41,7 +41,7 @@ _OLD_PORT = "Deprecated. The port of a --{}-bind-address that has none. 0 turns 
 _KEEP = "0 leaves the kernel's value."
 _ONE_STREAM = "kpx writes each log line to stderr at once"
 _FEW_REQUESTS = "kpx makes few requests, and backs off when refused"
-_JSON = "kpx asks the API server for JSON"
+_PROTOBUF = "kpx asks the API server for protobuf, and accepts JSON"
 _WINDOWS = "it is for Windows"
 
 # fmt: off
@@ -151,9 +151,9 @@ OPTIONS = (
     _ignored("config-sync-period", "configSyncPeriod", "watches need no periodic refresh", "15m0s", "15m"),
     _ignored("kube-api-qps", "clientConnection.qps", _FEW_REQUESTS, 5),
     _ignored("kube-api-burst", "clientConnection.burst", _FEW_REQUESTS, 10),
-    _ignored("kube-api-content-type", "clientConnection.contentType", _JSON,
+    _ignored("kube-api-content-type", "clientConnection.contentType", _PROTOBUF,
              "application/vnd.kubernetes.protobuf", "application/json"),
-    _ignored("", "clientConnection.acceptContentTypes", _JSON),
+    _ignored("", "clientConnection.acceptContentTypes", _PROTOBUF),
     _ignored("profiling", "enableProfiling", "kpx has no Go profiler", type=v.BOOLEAN),
     _ignored("show-hidden-metrics-for-version", "showHiddenMetricsForVersion", "kpx hides no metrics"),
     _ignored("", "portRange", "kube-proxy no longer uses it either"),

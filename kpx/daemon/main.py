@@ -19,7 +19,8 @@ from kpx.dataplane import backends
 from kpx.dataplane.addresses import AddressWatch
 from kpx.dataplane.iptables.keeper import Keeper
 from kpx.dataplane.lock import node_lock
-from kpx.kube.client import connect
+from kpx.kube.client import Client
+from kpx.kube.credentials import Credentials
 from kpx.kube.events import EventWriter
 from kpx.kube.watch import watchers
 from kpx.plan.node import UNSUPPORTED
@@ -34,15 +35,15 @@ from kpx.sync.store import Store
 log = logging.getLogger(__name__)
 
 
-def run(settings: Settings) -> None:
+def run(settings: Settings, credentials: Credentials) -> None:
     """Returns only by raising. The rules outlive it."""
     # An update crosses two threads, and each handover may wait this long for a scrape or a sweep.
     sys.setswitchinterval(0.001)
     gc.set_threshold(50_000, 10, 100)  # kpx makes many objects and next to no cycles
-    client = connect(settings.kubeconfig, settings.master)
+    client = Client(credentials)
     with node_lock():
         dataplane = backends.for_writing(settings, "cluster")
-        client.route.remember(backends.last_api_servers())
+        client.remember(backends.last_api_servers())
         log.info("kpx %s on node %s, in %s mode", __version__, settings.node_name, settings.mode)
         if settings.scheduler == UNSUPPORTED[settings.mode]:
             log.warning(
@@ -62,13 +63,13 @@ def run(settings: Settings) -> None:
         watches = watchers(client, settings.node_name, settings.service_proxy_name, loop.post)
 
         metrics.families = model.host.families
-        metrics.api_requests = client.requests
+        client.on_request = metrics.api_request
         metrics.frontends = reconciler.statuses.counts
         metrics.watch_ages = lambda: {watch.kind: watch.age() for watch in watches}
         if settings.traffic_metrics:
             metrics.traffic = dataplane.traffic
 
-        reporter.watches = lambda: [Watch(w.kind, w.age(), not w._interrupted) for w in watches]
+        reporter.watches = lambda: [Watch(w.kind, w.age(), w.connected) for w in watches]
         answers = Answers(model, loop, reconciler.statuses, health, reporter, Unwatched(client))
 
         def follow_addresses() -> None:

@@ -5,10 +5,9 @@ They get no rules, but people ask why. Without the API server the rest of the an
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 from kpx.errors import KpxError
-from kpx.kube.client import Client, Connection
+from kpx.kube.client import Client
 from kpx.kube.listing import Collection, Selectors
 from kpx.kube.objects import HEADLESS_LABEL, PROXY_NAME_LABEL, SERVICE_NAME_LABEL, ObjectKind, Service, Slice
 from kpx.query.protocol import Batch, GetServices
@@ -46,10 +45,7 @@ class Unwatched:
                 )
         elif not question.address:
             lists.append(("Service", Selectors(f"!{PROXY_NAME_LABEL}", "spec.clusterIP=None")))
-        with closing(Connection(self._client)) as connection:
-            found = [
-                each for wanted in lists for each in Collection(connection, *wanted).read(lambda _: None)[0]
-            ]
+        found = [each for wanted in lists for each in Collection(self._client, *wanted).read()[0]]
         return Batch(
             # One that would be watched is merely on its way, and must not look as if it had rules.
             unwatched=[

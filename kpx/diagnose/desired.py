@@ -1,7 +1,6 @@
 """What a command looks at: the objects, planned for one node."""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
 
 from msgspec import Struct
 
@@ -137,16 +136,15 @@ def _read_cluster(
     inputs: Inputs, namespace: str | None, progress: Progress | None, asked: str | None = None
 ) -> DesiredState:
     """`asked` is the namespace of interest, in which the user may see more workloads than elsewhere."""
-    from kpx.kube.client import Connection, connect
+    from kpx.kube.client import connect
     from kpx.kube.cluster import read_cluster
     from kpx.kube.declared_cluster import read_declarations
     from kpx.kube.listing import Collection, Selectors
 
     settings = inputs.settings
     client = connect(settings.kubeconfig, settings.master, inputs.kube_context)
-    with closing(Connection(client)) as connection:
-        selectors = Selectors(HEADLESS_LABEL, namespace=namespace or "")
-        hidden, _ = Collection(connection, "EndpointSlice", selectors).read(lambda _: None)
+    selectors = Selectors(HEADLESS_LABEL, namespace=namespace or "")
+    hidden, _ = Collection(client, "EndpointSlice", selectors).read()
     snapshot = read_cluster(
         client, settings.node_name, service_proxy_name=None, namespace=namespace, progress=progress
     )

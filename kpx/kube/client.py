@@ -1,28 +1,36 @@
-"""HTTP requests to the API server. Every failure is an ApiError that names its remedy.
-
-Built on http.client: importing `kubernetes` would be a large part of a cold start, and double its memory.
-"""
+"""Requests to the API server. Every failure is an ApiError that names its remedy."""
 
 import http.client
 import ssl
-import threading
-import zlib
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
-from typing import NamedTuple
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from typing import NamedTuple, TypeVar
 from urllib.parse import urlencode
 
 import msgspec
+from urllib3 import BaseHTTPResponse, HTTPHeaderDict
+from urllib3.connection import HTTPConnection
+from urllib3.exceptions import HTTPError, ReadTimeoutError
 
 from kpx import __version__
 from kpx.kube.credentials import Credentials
-from kpx.kube.failures import ApiError, Outage, Status, refusal
-from kpx.kube.kubeconfig import Access, find_access
-from kpx.kube.route import Route, Url, proxy_for
+from kpx.kube.failures import ApiError, Status, refusal
+from kpx.kube.kubeconfig import find_access
+from kpx.kube.protobuf import MEDIA_TYPE
+from kpx.kube.transport import Transport
+
+T = TypeVar("T")
 
 REQUEST_TIMEOUT = 45  # seconds without a byte
 MAX_BODY_BYTES = 1 << 30
+_CHUNK = 1 << 18
+
+Headers = list[tuple[str, str]]
+# Gets a connection, the target and the headers. It gives the status and the answer, or raises Refused.
+Send = Callable[[HTTPConnection, str, Headers], tuple[int, T]]
+# The method, the status code or "<error>", the host, and the seconds until the answer began.
+Observer = Callable[[str, str, str, float], None]
 
 
 class Request(NamedTuple):
@@ -32,176 +40,145 @@ class Request(NamedTuple):
     method: str = "GET"
     body: object = None
     timeout: float = REQUEST_TIMEOUT
+    protobuf: bool = False  # preferred; a server may still answer in JSON
+
+
+class Response(NamedTuple):
+    protobuf: bool
+    chunks: Iterator[bytes]  # a watch's come the moment they arrive
+
+    def read(self, limit: int = MAX_BODY_BYTES) -> bytes:
+        body = bytearray()
+        for chunk in self.chunks:
+            body += chunk
+            if len(body) > limit:
+                raise ApiError(f"the API server's answer is larger than {limit >> 20} MiB")
+        return bytes(body)
+
+
+class Refused(Exception):
+    """An answer with a status that was not hoped for, on its way to becoming an ApiError."""
+
+    def __init__(self, code: int, retry_after: str, body: bytes) -> None:
+        self.code, self.retry_after, self.body = code, retry_after, body
 
 
 def connect(kubeconfig: str, master: str, context: str = "") -> "Client":
     """Reads the configuration and opens no connection."""
-    return Client(find_access(kubeconfig, master, context))
+    return Client(Credentials(find_access(kubeconfig, master, context)))
 
 
 class Client:
     """Safe to share between threads."""
 
-    def __init__(self, access: Access) -> None:
-        cluster = access.cluster
-        self.url = Url.parse(cluster.server or "", "the API server's address", "https", "http")
-        self.tls_name = cluster.tls_server_name or self.url.host
-        self.compress = not (self.url.loopback or cluster.disable_compression)
-        self.route = Route(self.url, proxy_for(self.url, cluster.proxy_url))
-        self.credentials = Credentials(access)
-        self.namespace = access.namespace
-        self.outage = Outage()
-        self._answers: Counter[str] = Counter()
-        self._lock = threading.Lock()
+    def __init__(self, credentials: Credentials) -> None:
+        self._credentials, self._transport = credentials, Transport(credentials)
+        self.url = self._transport.url
+        self.namespace = credentials.access.namespace
+        self.on_request: Observer = lambda *_: None
+        self._compress = not (self.url.loopback or credentials.access.cluster.disable_compression)
 
     def targets(self) -> tuple[bytes, ...]:
         """Where connections go (a proxy, if there is one). Only the first call may wait for DNS."""
-        return self.route.targets()
+        return self._transport.resolver.targets()
 
-    def requests(self) -> dict[tuple[str, str], int]:
-        """Counts by status code and host, labelled as in client-go's rest_client_requests_total."""
-        with self._lock:
-            return {(code, self.url.authority): count for code, count in self._answers.items()}
+    def remember(self, targets: Iterable[bytes]) -> None:
+        """Where an earlier run connected. It serves until the name resolves, which old rules may prevent."""
+        self._transport.resolver.remember(targets)
 
-    def count(self, code: str) -> None:
-        with self._lock:
-            self._answers[code] += 1
-
-    def call(self, request: Request) -> bytes:
-        """One request on a connection of its own."""
-        with closing(Connection(self)) as connection:
-            connection.send(request)
-            return connection.read()
-
-
-class Connection:
-    """One thread's kept-alive connection. Sending and reading are apart, so work can go in between."""
-
-    def __init__(self, client: Client) -> None:
-        self._client = client
-        self._http = http.client.HTTPConnection(client.url.host, client.url.port)
-        self._http.auto_open = 0
-        self._response: http.client.HTTPResponse | None = None
-        self._request = Request("", "")
-        self._reused = False
-
-    def close(self) -> None:
-        if self._response:
-            self._response.close()
-        self._http.close()
-
-    def send(self, request: Request) -> None:
-        self._request, self._reused = request, self._http.sock is not None
-        with self._explained():
-            try:
-                self._transmit()
-            except (ConnectionError, ssl.SSLEOFError):
-                if not self._reused:
-                    raise
-                self._resend()
-
-    def read(self) -> bytes:
-        with self._explained():
-            return _body(self._answer())
-
-    def stream(self) -> Iterator[bytes]:
-        """Yields b"" once the server has accepted the request, then bytes the moment they arrive."""
-        with self._explained():
-            response = self._answer()
-            yield b""
-            while data := response.read1(1 << 16):
-                yield data
-            response.close()
-
-    def _transmit(self) -> None:
-        client, request, link = self._client, self._request, self._http
-        secure = client.url.scheme == "https"
-        # As in client-go, credentials never travel in the clear.
-        headers = client.credentials.headers() if secure else []
-        if link.sock is None:
-            context = client.credentials.context() if secure else None
-            sock = client.route.dial()
-            link.sock = context.wrap_socket(sock, server_hostname=client.tls_name) if context else sock
-        link.sock.settimeout(request.timeout)
-        headers += [("Accept", "application/json"), ("User-Agent", f"kpx/{__version__}")]
-        if client.compress and "watch" not in request.query:
-            headers.append(("Accept-Encoding", "gzip"))
-        body = None if request.body is None else msgspec.json.encode(request.body)
-        if body:
-            kind = "merge-patch+json" if request.method == "PATCH" else "json"
-            headers += [("Content-Type", f"application/{kind}"), ("Content-Length", str(len(body)))]
-        query = f"?{urlencode(request.query)}" if request.query else ""
-        link.putrequest(request.method, client.url.path + request.path + query, skip_accept_encoding=True)
-        for name, value in headers:
-            link.putheader(name, value.encode())
-        link.endheaders(body)
-
-    def _resend(self) -> None:
-        self.close()
-        self._reused = False
-        self._transmit()
-
-    def _answer(self) -> http.client.HTTPResponse:
-        try:
-            self._response = self._http.getresponse()
-        except (ConnectionError, ssl.SSLEOFError):
-            if not self._reused:
-                raise
-            self._resend()  # the server may close an idle connection at any time
-            self._response = self._http.getresponse()
-        if self._response.status == 401:  # the credentials may have rotated since they were read
-            self._client.credentials.rejected()
-            self._resend()
-            self._response = self._http.getresponse()
-        response = self._response
-        self._client.count(str(response.status))
-        if response.status < 300:
-            return response
-        raise self._refusal(response)
-
-    def _refusal(self, response: http.client.HTTPResponse) -> ApiError:
-        status = Status.parse(_body(response))
-        status.code = response.status
-        error = refusal(status, str(self._client.url), self._request.action)
-        wait = response.getheader("Retry-After", "")
-        if wait.isdecimal() and len(wait) < 10:
-            error.retry_after = int(wait)
-        return error
+    def call(self, request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
+        with self.open(request) as response:
+            return response.read(limit)
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
-        server = self._client.url
+    def open(self, request: Request) -> Iterator[Response]:
+        """An answer whose body is yet to be read."""
+        watching = "watch" in request.query
+
+        def send(connection: HTTPConnection, target: str, given: Headers) -> tuple[int, BaseHTTPResponse]:
+            headers = HTTPHeaderDict()
+            for name, value in given:
+                headers.add(name, value.encode().decode("latin-1"))
+            if self._compress and not watching:
+                headers["Accept-Encoding"] = "gzip"
+            if body := None if request.body is None else msgspec.json.encode(request.body):
+                headers["Content-Type"] = f"application/{'merge-patch+' * (request.method == 'PATCH')}json"
+            connection.request(request.method, target, body, headers, preload_content=False)
+            answer = connection.getresponse()
+            if answer.status >= 300:
+                with closing(answer):
+                    raise Refused(answer.status, answer.headers.get("Retry-After", ""), answer.read(_CHUNK))
+            return answer.status, answer
+
+        def chunks(answer: BaseHTTPResponse) -> Iterator[bytes]:
+            with self.explained():
+                while chunk := (answer.read1 if watching else answer.read)(_CHUNK, decode_content=True):
+                    yield chunk
+
+        with self.exchange(request, send) as answer, closing(answer):
+            yield Response(answer.headers.get("Content-Type", "").startswith(MEDIA_TYPE), chunks(answer))
+
+    @contextmanager
+    def exchange(self, request: Request, send: Send[T]) -> Iterator[T]:
+        """What `send` gives, for as long as its connection is open."""
+        with ExitStack() as stack:
+            try:
+                answer = self._attempt(stack, request, send)
+            except ApiError as error:
+                if error.status != 401 or not self._credentials.rejected():
+                    raise
+                answer = self._attempt(stack, request, send)
+            yield answer
+
+    def _attempt(self, stack: ExitStack, request: Request, send: Send[T]) -> T:
+        # As in client-go, credentials never travel in the clear.
+        headers = self._credentials.headers() if self.url.scheme == "https" else []
+        headers.append(
+            ("Accept", f"{MEDIA_TYPE}, application/json" if request.protobuf else "application/json")
+        )
+        headers.append(("User-Agent", f"kpx/{__version__}"))
+        target = self.url.path + request.path + (f"?{urlencode(request.query)}" if request.query else "")
+        began, code = time.monotonic(), 0
+        try:
+            with self.explained():
+                connection = stack.enter_context(closing(self._transport.connect()))
+                connection.timeout = request.timeout
+                code, answer = send(connection, target, headers)
+                return answer
+        except Refused as refused:
+            code = refused.code
+            error = refusal(Status.parse(refused.body), str(self.url), request.action, code)
+            if refused.retry_after.isdecimal() and len(refused.retry_after) < 10:
+                error.retry_after = int(refused.retry_after)
+            raise error from None
+        finally:
+            self.on_request(
+                request.method, str(code or "<error>"), self.url.authority, time.monotonic() - began
+            )
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
         try:
             yield
         except ssl.SSLCertVerificationError as error:
-            self.close()
-            self._client.count("<error>")
             raise ApiError(
-                f"cannot verify the certificate of {server} ({error.verify_message}): "
+                f"cannot verify the certificate of {self.url} ({error.verify_message}): "
                 "check the kubeconfig's certificate-authority and tls-server-name"
             ) from None
-        except (OSError, ValueError, http.client.HTTPException, zlib.error) as error:
-            self.close()
-            self._client.count("<error>")
-            raise ApiError(
-                f"cannot reach the API server at {server} ({_cause(error)}): "
+        except (OSError, ValueError, HTTPError, http.client.HTTPException) as error:
+            failure = ApiError(
+                f"cannot reach the API server at {self.url} ({_cause(error)}): "
                 "check that it is up, and the address in --kubeconfig or --master"
-            ) from None
-        except BaseException:
-            self.close()
-            raise
+            )
+            failure.timed_out = isinstance(error, TimeoutError | ReadTimeoutError)
+            raise failure from None
 
 
-def _cause(error: Exception) -> str:
-    if isinstance(error, TimeoutError):
+def _cause(error: BaseException) -> str:
+    if isinstance(error, TimeoutError | ReadTimeoutError):
         return "it went silent"
     if isinstance(error, http.client.IncompleteRead):
         return "the answer was cut short"
+    if isinstance(error, HTTPError) and error.__cause__:
+        return _cause(error.__cause__)
     return (getattr(error, "strerror", None) or str(error))[:200]
-
-
-def _body(response: http.client.HTTPResponse) -> bytes:
-    if (response.length or 0) > MAX_BODY_BYTES:
-        raise ValueError(f"the answer is larger than {MAX_BODY_BYTES >> 20} MiB")
-    data = response.read()
-    return zlib.decompress(data, wbits=31) if response.getheader("Content-Encoding") == "gzip" else data

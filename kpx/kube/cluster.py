@@ -4,17 +4,18 @@ import logging
 import queue
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing
-from urllib.parse import quote
 
 import msgspec
 
-from kpx.kube.client import Client, Connection, Request
+from kpx.kube.backoff import through_throttling
+from kpx.kube.client import Client
 from kpx.kube.failures import ApiError
-from kpx.kube.listing import Collection, Page, Selectors, selectors_for
+from kpx.kube.listing import Collection, Page, Selectors, list_request, selectors_for
 from kpx.kube.objects import Node, Object, ObjectKind, Service, ServiceCidr, Slice, Snapshot
 
 log = logging.getLogger(__name__)
+
+RAW_PAGE = 500
 
 
 def read_cluster(
@@ -31,8 +32,7 @@ def read_cluster(
 
     def read(kind: ObjectKind, selectors: Selectors) -> None:
         try:
-            with closing(Connection(client)) as connection:
-                objects, _ = Collection(connection, kind, selectors).read(lambda n: news.put((kind, n)))
+            objects, _ = Collection(client, kind, selectors, lambda n: news.put((kind, n))).read()
             news.put((kind, objects))
         except Exception as error:
             news.put((kind, error))
@@ -66,11 +66,10 @@ def list_raw(
     client: Client, prefix: str, resource: str, namespace: str = "", labels: str = "", fields: str = ""
 ) -> Iterator[msgspec.Raw]:
     """The JSON of each object of any kind, as in `list_raw(client, "/apis/apps/v1", "deployments")`."""
-    scope = f"/namespaces/{quote(namespace, safe='')}" if namespace else ""
-    query = {"labelSelector": labels, "fieldSelector": fields, "limit": "500"}
+    query: dict[str, str | int] = {"limit": RAW_PAGE}
     while True:
-        given = {name: value for name, value in query.items() if value}
-        body = client.call(Request(f"list {resource}", f"{prefix}{scope}/{resource}", given))
+        request = list_request(prefix, resource, Selectors(labels, fields, namespace), query)
+        body = through_throttling()(client.call, request)
         try:
             page = msgspec.json.decode(body, type=Page)
         except (ValueError, RecursionError):

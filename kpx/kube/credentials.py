@@ -1,54 +1,81 @@
 """The headers and TLS context for the next request. Files are read afresh, because they rotate."""
 
-import base64
 import os
-import re
+import socket
 import ssl
+import subprocess
+import sys
 import threading
-from typing import TYPE_CHECKING
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from urllib.parse import quote
+
+import msgspec
+from msgspec import Struct
 
 from kpx.kube.failures import ApiError
 from kpx.kube.kubeconfig import Access
 
-if TYPE_CHECKING:
-    from kpx.kube.plugins import Issued
+RENEW_EARLY = 10
 
-_TOKEN = re.compile(r"[ -~]+")
+
+class _Pem(Struct, frozen=True):
+    path: str = ""
+    text: str = ""
+
+
+class _Login(Struct):
+    """What kpx.kube.login answers."""
+
+    authorization: str = ""
+    authority: _Pem = _Pem()
+    certificate: _Pem = _Pem()
+    key: _Pem = _Pem()
+    expires: float | None = None
+    error: str = ""
+
+    def expired(self) -> bool:
+        return self.expires is not None and time.time() > self.expires - RENEW_EARLY
 
 
 class Credentials:
+    """They load in the background, and the first request waits for them. Safe to share between threads."""
+
     def __init__(self, access: Access) -> None:
-        self._access = access
+        self.access = access
         self._lock = threading.RLock()
-        self._files: dict[str, bytes] = {}
-        self._issued: Issued | None = None
-        self._context: tuple[tuple[bytes, bytes], ssl.SSLContext] | None = None
+        self._files: dict[str, str] = {}
+        self._context: tuple[tuple[str, str], ssl.SSLContext] | None = None
+        self._login: Future[_Login] | None = _log_in(access)
 
     def headers(self) -> list[tuple[str, str]]:
-        user = self._access.user
-        headers = [("Impersonate-Group", group) for group in user.as_groups or ()]
-        if user.impersonate:
-            headers.append(("Impersonate-User", user.impersonate))
-        if token := self._token():
-            # http.client would put a bad header's value in its exception.
-            if not _TOKEN.fullmatch(token):
-                raise ApiError("the token holds a line break or a character outside ASCII: replace it")
-            headers.append(("Authorization", f"Bearer {token}"))
-        elif user.username:
-            headers.append(("Authorization", basic_auth(user.username, user.password or "")))
-        return headers
+        """A name may come more than once."""
+        user = self.access.user
+        headers = [("Authorization", self._authorization())]
+        headers += [("Impersonate-User", user.impersonate or ""), ("Impersonate-Uid", user.as_uid or "")]
+        headers += [("Impersonate-Group", group) for group in user.as_groups or ()]
+        for key, values in (user.as_user_extra or {}).items():
+            headers += [(f"Impersonate-Extra-{quote(key, safe='')}", value) for value in values]
+        for name, value in headers:
+            if not value.isprintable():  # the HTTP library would put the value in its exception
+                what = "the token" if name == "Authorization" else "a name to impersonate"
+                raise ApiError(f"{what} holds a line break or a control character: replace it")
+        return [header for header in headers if header[1]]
+
+    def authority(self) -> str:
+        """The cluster's CA certificates; empty for the system's."""
+        return self._text(self._current().authority)
 
     def context(self) -> ssl.SSLContext:
         """The same object for as long as the certificates stay the same."""
-        cluster, user = self._access.cluster, self._access.user
         with self._lock:
-            authority = cluster.certificate_authority_data or self._read(cluster.certificate_authority)
-            certificate = user.client_certificate_data or self._read(user.client_certificate)
-            key = user.client_key_data or self._read(user.client_key)
-            pair = certificate + b"\n" + key if certificate else self._from_plugin()[1]
-            if not self._context or self._context[0] != (authority, pair):
+            login = self._current()
+            pems = self.authority(), f"{self._text(login.certificate)}\n{self._text(login.key)}".strip()
+            if not self._context or self._context[0] != pems:
                 try:
-                    self._context = (authority, pair), self._build(authority, pair)
+                    self._context = pems, self._build(*pems)
                 except (OSError, ValueError) as error:
                     if not self._context:  # otherwise a rotation is half done, and the old pair still works
                         raise ApiError(
@@ -57,60 +84,111 @@ class Credentials:
                         ) from None
             return self._context[1]
 
-    def rejected(self) -> None:
-        """After a 401, a plugin is asked again even if what it issued has not expired."""
+    def rejected(self) -> bool:
+        """After a 401, a plugin is asked again, whatever the expiry. True if there is one."""
+        if plugin := bool(self.access.user.exec or self.access.user.auth_provider):
+            with self._lock:
+                self._login = None
+        return plugin
+
+    def _current(self) -> _Login:
         with self._lock:
-            self._issued = None
+            if not self._login or self._login.result().expired():
+                self._login = _log_in(self.access)
+            login = self._login.result()
+            if not login.error:
+                return login
+            self._login = None
+        user, cause = self.access.user, login.error[:300].strip()
+        if name := (user.exec or {}).get("command") or (user.auth_provider or {}).get("name"):
+            hint = (user.exec or {}).get("installHint") or "check that kubectl works with this kubeconfig"
+            raise ApiError(f"the credential plugin {name} failed ({cause}): {hint}")
+        raise ApiError(
+            f"cannot load the kubeconfig's credentials ({cause}): "
+            "check its paths, and that /tmp is writable if it embeds certificates"
+        )
 
-    def _token(self) -> str:
-        user = self._access.user
-        if user.token_file and (not user.token or os.path.exists(user.token_file)):
-            return self._read(user.token_file).decode("utf-8-sig", "replace").strip()
-        return (user.token or "").strip() or self._from_plugin()[0]
+    def _authorization(self) -> str:
+        """The library would read a token file only once."""
+        user = self.access.user
+        path = os.path.join(self.access.directory, user.token_file or "")
+        if user.token_file and (not user.token or os.path.exists(path)):
+            return f"Bearer {self._text(_Pem(path)).strip()}"
+        return self._current().authorization.strip()
 
-    def _from_plugin(self) -> tuple[str, bytes]:
-        user = self._access.user
-        if user.token or user.token_file or not (user.exec or user.auth_provider):
-            return "", b""
-        from kpx.kube.plugins import issue
-
-        with self._lock:
-            if not self._issued or self._issued.expired():
-                self._issued = issue(self._access)
-            return self._issued.token, self._issued.pair
-
-    def _read(self, path: str | None) -> bytes:
+    def _text(self, pem: _Pem) -> str:
         """A file that is missing or empty in mid-rotation counts as unchanged."""
-        if not path:
-            return b""
+        if not pem.path:
+            return pem.text
         problem = "it is empty"
         try:
-            with open(path, "rb") as file:
-                if data := file.read(4 << 20):
-                    self._files[path] = data
+            with open(pem.path, encoding="utf-8-sig", errors="replace") as file:
+                if text := file.read(4 << 20):
+                    self._files[pem.path] = text
         except (OSError, ValueError) as error:
             problem = getattr(error, "strerror", None) or str(error)
-        if path not in self._files:
-            raise ApiError(f"cannot read {path}: {problem}; check the paths in the kubeconfig")
-        return self._files[path]
+        if pem.path not in self._files:
+            raise ApiError(f"cannot read {pem.path}: {problem}; check the paths in the kubeconfig")
+        return self._files[pem.path]
 
-    def _build(self, authority: bytes, pair: bytes) -> ssl.SSLContext:
+    def _build(self, authority: str, pair: str) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # as Go: the CA may be an intermediate
-        if self._access.cluster.insecure_skip_tls_verify:
+        if self.access.cluster.insecure_skip_tls_verify:
             context.check_hostname = False
             context.verify_mode = ssl.CERT_NONE
         elif authority:
-            context.load_verify_locations(cadata=authority.decode("ascii", "ignore"))
+            trust(context, authority)
         else:
             context.load_default_certs()
         if pair:
             # ssl loads keys only from a path; this one keeps the key off the disk.
             with open(os.memfd_create("kpx-client-key"), "wb", buffering=0) as file:
-                file.write(pair)
+                file.write(pair.encode())
                 context.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password="")
         return context
 
 
-def basic_auth(name: str, password: str) -> str:
-    return "Basic " + base64.b64encode(f"{name}:{password}".encode()).decode()
+def trust(context: ssl.SSLContext, authority: str) -> None:
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # as Go: the CA may be an intermediate
+    context.load_verify_locations(cadata=authority.encode("ascii", "ignore").decode())
+
+
+def _log_in(access: Access) -> Future[_Login]:
+    result: Future[_Login] = Future()
+    cluster, user = access.cluster, access.user
+    server = (cluster.server or "").strip()
+    # A pod's service account is only two files, and plain HTTP carries no credentials.
+    if not access.directory or server.startswith("http://"):
+        result.set_result(_Login(authority=_Pem(cluster.certificate_authority or "")))
+        return result
+
+    def given(section: Struct, *but: str) -> dict[str, object]:
+        return {k: v for k, v in msgspec.to_builtins(section).items() if v and k not in but}
+
+    def ask(request: bytes) -> None:
+        try:
+            _run_child(request, result.set_result)
+        except Exception as error:  # which the request that waits for this reports
+            result.set_result(_Login(error=str(error)))
+
+    request = {
+        "cluster": given(cluster) | {"server": server if "://" in server else f"https://{server}"},
+        "user": given(user, *(("tokenFile", "exec", "auth-provider") if user.token_file else ())),
+        "directory": access.directory,
+        "path": sys.path,
+    }
+    threading.Thread(target=ask, args=(msgspec.json.encode(request),), name="login", daemon=True).start()
+    return result
+
+
+def _run_child(request: bytes, answer: Callable[[_Login], None]) -> None:
+    """The child keeps kpx's terminal, on which a plugin may ask for a password."""
+    ours, theirs = socket.socketpair()
+    argv = [sys.executable, "-P", str(Path(__file__).with_name("login.py")), str(theirs.fileno())]
+    with ours, theirs, ours.makefile("rb") as file, subprocess.Popen(argv, pass_fds=[theirs.fileno()]):
+        theirs.close()
+        ours.sendall(request)
+        ours.shutdown(socket.SHUT_WR)
+        if not (data := file.read()):
+            raise OSError("the process that loads them ended without an answer")
+        answer(msgspec.json.decode(data, type=_Login))

@@ -7,16 +7,19 @@ The others look now and then, and take over if it stops.
 import hashlib
 import logging
 import random
+import re
 import threading
 import time
-from contextlib import closing, suppress
+from contextlib import suppress
 from datetime import UTC, datetime
 from urllib.parse import quote
 
 import msgspec
 from msgspec import Struct
+from tenacity import Retrying, retry_if_result
 
-from kpx.kube.client import Client, Connection, Request
+from kpx.kube.backoff import doubling
+from kpx.kube.client import Client, Request
 from kpx.kube.failures import ApiError
 from kpx.kube.listing import Collection, Selectors
 from kpx.text import printable
@@ -29,8 +32,11 @@ RENEW = 20 * 60  # the API server forgets an Event an hour after its last write
 ABANDONED = 35 * 60
 LOOK_AGAIN = 10 * 60
 RETRY = 30
+READ_AGAIN = 3600
+FORBIDDEN_BACK_OFF = doubling(5, LOOK_AGAIN)
 CLUSTER_RATE = 20  # requests a second from all nodes together
 ASSUMED_NODES = 100  # when they cannot be counted
+_NOT_AUTHORIZED = re.compile("cannot (create|patch) resource")
 
 
 class _Finding(Struct):
@@ -61,7 +67,8 @@ class EventWriter:
         self._client, self._node_name = client, node_name
         self._changed = threading.Condition()
         self._findings: dict[tuple[str, str, str], _Finding] = {}
-        self._may_read = self._may_write = True
+        self._read_at = 0.0  # after a refusal, when to try reading Events again
+        self._forbidden = False
         self._overflowed = False
         self._nodes, self._counted = ASSUMED_NODES, -float("inf")
 
@@ -69,7 +76,7 @@ class EventWriter:
         key = (service_id, reason, message)
         with self._changed:
             known = self._findings.get(key)
-            if not self._may_write or (known and known.uid == uid):
+            if known and known.uid == uid:
                 return
             if known or len(self._findings) < MAX_FINDINGS:
                 self._findings[key] = _Finding(
@@ -93,18 +100,30 @@ class EventWriter:
         time.sleep(random.uniform(0.5, 1.5))
         self._count_nodes()
         while True:
-            finding = self._next_due()
-            pause = max(0.1, self._nodes / CLUSTER_RATE)
-            try:
-                again = self._publish(finding)
-            except ApiError as error:
-                again = RETRY if error.status in (0, 401, 409, 429) or error.status >= 500 else LOOK_AGAIN
-                pause = max(pause, min(error.retry_after, RETRY), 1)
-                self._failed(finding, error)
-            finding.not_before = time.monotonic() + again * random.uniform(0.75, 1)
-            finding.turn = 0 if finding.mine else random.random()
-            self._count_nodes()
-            time.sleep(pause)
+            Retrying(retry=retry_if_result(bool), wait=FORBIDDEN_BACK_OFF, sleep=time.sleep)(self._attend)
+
+    def _attend(self) -> bool:
+        """Sees to the finding that is due. True if kpx may not write Events, which holds up all of them."""
+        finding = self._next_due()
+        pause = max(0.1, self._nodes / CLUSTER_RATE)
+        was_forbidden, self._forbidden = self._forbidden, False
+        try:
+            again = self._publish(finding)
+        except ApiError as error:
+            # A quota or a terminating namespace is a 403 too; only the authorizer's says "cannot create".
+            self._forbidden = error.status == 403 and bool(_NOT_AUTHORIZED.search(str(error)))
+            again = RETRY if error.status in (0, 401, 409, 429) or error.status >= 500 else LOOK_AGAIN
+            again = 0 if self._forbidden else again
+            pause = max(pause, min(error.retry_after, RETRY), 1)
+            if self._forbidden and not was_forbidden:
+                log.warning("%s. Until then findings are only logged", error)
+            else:
+                log.debug("no Event for %s yet: %s", printable(finding.service_id), error)
+        finding.not_before = time.monotonic() + again * random.uniform(0.75, 1)
+        finding.turn = 0 if finding.mine else random.random()
+        self._count_nodes()
+        time.sleep(pause)
+        return self._forbidden
 
     def _next_due(self) -> _Finding:
         # However many nodes share the window, the first of them is due within a second or so.
@@ -130,8 +149,8 @@ class EventWriter:
         if time.monotonic() - self._counted < 3600:
             return
         self._counted = time.monotonic()
-        with closing(Connection(self._client)) as connection, suppress(ApiError):
-            self._nodes = 1 + Collection(connection, "Node", Selectors()).peek().metadata.remaining_item_count
+        with suppress(ApiError):
+            self._nodes = max(1, Collection(self._client, "Node", Selectors()).count())
 
     def _publish(self, finding: _Finding) -> float:
         """Returns the seconds until the finding needs attention again."""
@@ -154,7 +173,7 @@ class EventWriter:
         return RENEW
 
     def _look(self, finding: _Finding) -> _Event | None:
-        if not self._may_read:
+        if time.monotonic() < self._read_at:
             return None
         try:
             body = self._client.call(Request("get events", "/".join(_location(finding))))
@@ -165,7 +184,8 @@ class EventWriter:
             if error.status not in (403, 404):
                 raise
             # system:node-proxier cannot read Events. A refused create then tells that one exists.
-            self._may_read = error.status != 403
+            if error.status == 403:
+                self._read_at = time.monotonic() + READ_AGAIN
             return None
 
     def _create(self, finding: _Finding) -> None:
@@ -200,16 +220,6 @@ class EventWriter:
             "lastTimestamp": datetime.now(UTC).replace(microsecond=0),
             "reportingInstance": self._node_name,
         }
-
-    def _failed(self, finding: _Finding, error: ApiError) -> None:
-        # A quota or a terminating namespace is a 403 too; only the authorizer's says "cannot create".
-        if error.status == 403 and "cannot create resource" in str(error):
-            log.warning("%s. Until kpx restarts, findings are only logged", error)
-            with self._changed:
-                self._may_write = False
-                self._findings.clear()
-        else:
-            log.debug("no Event for %s yet: %s", printable(finding.service_id), error)
 
 
 def _location(finding: _Finding) -> tuple[str, str]:

@@ -1,15 +1,10 @@
-"""What can go wrong with a request to the API server, and one log line for each outage."""
-
-import logging
-import threading
-import time
+"""What can go wrong with a request to the API server."""
 
 import msgspec
 
 from kpx.errors import KpxError
+from kpx.kube.protobuf import MAGIC
 from kpx.text import printable
-
-log = logging.getLogger(__name__)
 
 
 class ApiError(KpxError):
@@ -19,6 +14,15 @@ class ApiError(KpxError):
         super().__init__(printable(message))
         self.status = status
         self.retry_after = retry_after
+        self.said = ""  # the message in the server's Status, if it sent one
+        self.timed_out = False
+
+
+class Garbled(ApiError):
+    """A whole event made no sense. Resuming would meet it again, so the answer is a new list."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(f"{message}: check any proxy or load balancer in front of the API server")
 
 
 class _Details(msgspec.Struct, rename="camel"):
@@ -31,16 +35,24 @@ class Status(msgspec.Struct):
     details: _Details | None = None
 
     @classmethod
-    def parse(cls, body: bytes | msgspec.Raw) -> "Status":
+    def parse(cls, body: bytes) -> "Status":
         try:
-            return msgspec.json.decode(body, type=cls)
+            if not body.startswith(MAGIC):
+                return msgspec.json.decode(body, type=cls)
+            from kpx.kube.protobuf.decode import parse
+            from kpx.kube.protobuf.framing import unwrap
+
+            raw = parse("Status", unwrap(body))
+            return cls(
+                raw.code, raw.message.decode(errors="replace"), _Details(raw.details.retry_after_seconds)
+            )
         except (ValueError, RecursionError):
             return cls()  # a load balancer's error page
 
 
-def refusal(status: Status, server: str, action: str) -> ApiError:
-    """`action` is what was asked, in RBAC's words: "list services"."""
-    code, said = status.code, f" ({status.message[:400]})" if status.message else ""
+def refusal(status: Status, server: str, action: str, code: int = 0) -> ApiError:
+    """`action` is what was asked, in RBAC's words: "list services". `code` is the HTTP status."""
+    code, said = code or status.code, f" ({status.message[:400]})" if status.message else ""
     if code == 401:
         text = f"{server} rejected kpx's credentials (401): renew the token or client certificate"
     elif code == 403:
@@ -51,33 +63,6 @@ def refusal(status: Status, server: str, action: str) -> ApiError:
         text = f"{server} failed to {action} ({code}){said}: check the health of the API server and etcd"
     else:
         text = f"{server} refused to {action} ({code}){said}: check that it is a Kubernetes API server"
-    return ApiError(text, code, status.details.retry_after_seconds if status.details else 0)
-
-
-class Outage:
-    """Shared by the watches of one client, which all fail together and many times over."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._failing: set[str] = set()
-        self._reported: set[tuple[int, str]] = set()
-        self._began = 0.0
-
-    def failed(self, kind: str, error: ApiError) -> None:
-        cause = (error.status, kind if error.status == 403 else "")
-        with self._lock:
-            if not self._failing:
-                self._began = time.monotonic()
-            self._failing.add(kind)
-            level = logging.DEBUG if cause in self._reported else logging.WARNING
-            self._reported.add(cause)
-        log.log(level, "%s. The current rules keep serving while kpx retries", error)
-
-    def recovered(self, kind: str) -> None:
-        with self._lock:
-            if kind not in self._failing:
-                return
-            self._failing.remove(kind)
-            if not self._failing:
-                self._reported.clear()
-                log.info("watching the API server again after %.1f s", time.monotonic() - self._began)
+    error = ApiError(text, code, status.details.retry_after_seconds if status.details else 0)
+    error.said = status.message
+    return error

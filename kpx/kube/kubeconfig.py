@@ -1,4 +1,8 @@
-"""Finds the API server and the user to call it as: a kubeconfig, or the pod's service account."""
+"""Which cluster and user to use: a kubeconfig's context, or the pod's service account.
+
+kubernetes.config turns them into credentials, in kpx.kube.login. Its own reader of files is not used: it
+takes only UTF-8, quotes secrets in its errors, and obeys the last file's current-context, not the first's.
+"""
 
 import os
 from pathlib import Path
@@ -9,6 +13,7 @@ from msgspec import Struct, field
 
 from kpx.documents.source import TextFile, read_file
 from kpx.errors import InputError, KpxError
+from kpx.text import printable
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 MAX_FILE_BYTES = 16 << 20
@@ -35,7 +40,9 @@ class User(Struct, rename="kebab"):
     username: str | None = None
     password: str | None = None
     impersonate: str | None = field(default=None, name="as")
+    as_uid: str | None = None
     as_groups: list[str] | None = None
+    as_user_extra: dict[str, list[str]] | None = None
     exec: dict[str, Any] | None = None
     auth_provider: dict[str, Any] | None = None
 
@@ -46,7 +53,7 @@ class User(Struct, rename="kebab"):
 class Access(Struct):
     cluster: Cluster
     user: User
-    directory: str = "/"  # of the file that names the user; plugins run there
+    directory: str = ""  # of the kubeconfig that names the user; empty if there is no kubeconfig
     namespace: str = ""
 
 
@@ -93,7 +100,7 @@ def find_access(kubeconfig: str, master: str, context: str = "") -> Access:
     names = os.environ.get("KUBECONFIG") or os.path.expanduser("~/.kube/config")
     if paths := [Path(name) for name in names.split(os.pathsep) if os.path.exists(name)]:
         return _from_files(paths, master, context)
-    if master:
+    if master and not context:
         return Access(Cluster(master), User())
     raise KpxError(
         f"no API server is configured (no service account token, and no file at {names}): "
@@ -101,43 +108,36 @@ def find_access(kubeconfig: str, master: str, context: str = "") -> Access:
     )
 
 
-def _from_files(paths: list[Path], master: str, current: str) -> Access:
-    """Merge as kubectl does: the first file to define a name wins."""
-    clusters: dict[str, Cluster] = {}
-    users: dict[str, tuple[User, str]] = {}
-    contexts: dict[str, _Context] = {}
-    for path in paths:
-        file, directory = _read(path), str(path.absolute().parent)
-        current = current or file.current_context or ""
-        for entry in file.clusters or ():
-            cluster = entry.cluster or Cluster()
-            _anchor(cluster, directory, "certificate_authority")
-            clusters.setdefault(entry.name, cluster)
-        for entry in file.users or ():
-            user = entry.user or User()
-            _anchor(user, directory, "token_file", "client_certificate", "client_key")
-            users.setdefault(entry.name, (user, directory))
-        for entry in file.contexts or ():
-            contexts.setdefault(entry.name, entry.context or _Context())
+def _from_files(paths: list[Path], master: str, chosen: str) -> Access:
+    files = [(_read(path), str(path.absolute().parent)) for path in paths]
 
-    where = "kubeconfig " + ", ".join(map(str, paths))
-    if current not in contexts and (current or not master):
-        problem = f"has no context named {current!r}" if current else "sets no current-context"
-        raise InputError(f"{where} {problem}: choose one with `kubectl config use-context`")
-    context = contexts.get(current, _Context())
-    cluster = clusters.get(context.cluster or "", Cluster())
+    def first(section: str, name: str | None) -> tuple[_Entry | None, str]:
+        """As in kubectl, the first file to define a name wins."""
+        entries = ((each, where) for file, where in files for each in getattr(file, section) or ())
+        return next((found for found in entries if found[0].name == (name or "")), (None, files[0][1]))
+
+    def refuse(problem: str) -> InputError:
+        return InputError(printable(f"kubeconfig {', '.join(map(str, paths))} {problem}"))
+
+    chosen = chosen or next((file.current_context for file, _ in files if file.current_context), "")
+    entry, _ = first("contexts", chosen)
+    if not entry and (chosen or not master):
+        problem = f"has no context named {chosen!r}" if chosen else "sets no current-context"
+        raise refuse(f"{problem}: `kubectl config get-contexts` lists them")
+    context = (entry and entry.context) or _Context()
+
+    entry, directory = first("clusters", context.cluster)
+    cluster = (entry and entry.cluster) or Cluster()
     cluster.server = master or cluster.server
     if not cluster.server:
-        raise InputError(f"{where} names no server for context {current!r}: add one, or pass --master")
-    if context.user and context.user not in users:
-        raise InputError(f"{where} has no user named {context.user!r}: add it under `users`")
-    return Access(cluster, *users.get(context.user or "", (User(), "/")), context.namespace or "")
+        raise refuse(f"names no server for context {chosen!r}: add one, or pass --master")
+    if cluster.certificate_authority:
+        cluster.certificate_authority = os.path.join(directory, cluster.certificate_authority)
 
-
-def _anchor(section: Struct, directory: str, *fields: str) -> None:
-    for name in fields:
-        if path := getattr(section, name):
-            setattr(section, name, os.path.join(directory, path))
+    entry, directory = first("users", context.user)
+    if context.user and not entry:
+        raise refuse(f"has no user named {context.user!r}: add it under `users`")
+    return Access(cluster, (entry and entry.user) or User(), directory, context.namespace or "")
 
 
 def _read(path: Path) -> _File:

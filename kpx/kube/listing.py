@@ -1,7 +1,8 @@
 """Which objects kpx asks for, and one complete, consistent list of them."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -9,20 +10,24 @@ import msgspec
 from msgspec import Struct, field
 
 from kpx.errors import InputError
-from kpx.kube.client import Connection, Request
-from kpx.kube.decode import decode
+from kpx.kube import decode as from_json
+from kpx.kube.backoff import through_throttling
+from kpx.kube.client import Client, Request, Response
 from kpx.kube.failures import ApiError
+from kpx.kube.labels import LABEL_VALUE
 from kpx.kube.objects import HEADLESS_LABEL, PROXY_NAME_LABEL, Object, ObjectKind
+from kpx.kube.protobuf import decode as from_protobuf
+from kpx.kube.protobuf.framing import list_parts
+from kpx.kube.stream import read_event, split
 
-FIRST_PAGE = 500  # objects; later pages are sized by what the earlier ones weighed
-PAGE_BYTES = 2 << 20
-_LABEL_VALUE = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
-# The API's prefix, the resource, and the group as RBAC messages append it.
-_RESOURCES: dict[ObjectKind, tuple[str, str, str]] = {
-    "Service": ("/api/v1", "services", ""),
-    "EndpointSlice": ("/apis/discovery.k8s.io/v1", "endpointslices", ".discovery.k8s.io"),
-    "Node": ("/api/v1", "nodes", ""),
-    "ServiceCIDR": ("/apis/networking.k8s.io/v1", "servicecidrs", ".networking.k8s.io"),
+PAGE = 2000  # objects in each page of a list that etcd may have to serve
+STREAM_SECONDS = 300
+_PROGRESS_EVERY = 500
+_RESOURCES: dict[ObjectKind, tuple[str, str]] = {
+    "Service": ("/api/v1", "services"),
+    "EndpointSlice": ("/apis/discovery.k8s.io/v1", "endpointslices"),
+    "Node": ("/api/v1", "nodes"),
+    "ServiceCIDR": ("/apis/networking.k8s.io/v1", "servicecidrs"),
 }
 
 
@@ -42,7 +47,7 @@ def selectors_for(node_name: str, proxy_name: str | None) -> dict[ObjectKind, Se
         # Beside another proxy, its addresses would look unallocated.
         "ServiceCIDR": None if proxy_name else Selectors(),
     }
-    if proxy_name and not _LABEL_VALUE.fullmatch(proxy_name):
+    if proxy_name and not LABEL_VALUE.fullmatch(proxy_name):
         raise InputError(f"--service-proxy-name {proxy_name!r} is not a label value: use a name such as kpx")
     if proxy_name is not None:
         # A named proxy sees every Service: through a selector, a lost label would look like a deletion.
@@ -53,7 +58,7 @@ def selectors_for(node_name: str, proxy_name: str | None) -> dict[ObjectKind, Se
     return wanted
 
 
-class _ListMeta(Struct, rename="camel"):
+class ListMeta(Struct, rename="camel"):
     resource_version: str
     next_page: str = field(default="", name="continue")
     remaining_item_count: int = 0
@@ -61,23 +66,90 @@ class _ListMeta(Struct, rename="camel"):
 
 class Page(Struct):
     kind: str
-    metadata: _ListMeta
+    metadata: ListMeta
     items: list[msgspec.Raw] | None
 
 
+def list_request(prefix: str, resource: str, selectors: Selectors, query: dict[str, str | int]) -> Request:
+    labels, fields, namespace = selectors
+    scope = f"/namespaces/{quote(namespace, safe='')}" if namespace else ""
+    given = {k: v for k, v in (query | {"labelSelector": labels, "fieldSelector": fields}).items() if v}
+    # RBAC's messages append the API group.
+    group = f".{prefix.split('/')[2]}" if prefix.startswith("/apis/") else ""
+    verb = "watch" if "watch" in query else "list"
+    return Request(f"{verb} {resource}{group}", f"{prefix}{scope}/{resource}", given)
+
+
 class Collection:
-    """The objects of one kind that match the selectors."""
+    """The objects of one kind that match the selectors.
 
-    def __init__(self, connection: Connection, kind: ObjectKind, selectors: Selectors) -> None:
-        self._connection, self._kind, self._selectors = connection, kind, selectors
+    A read gives every object and their resourceVersion, or raises ApiError: never a part. It decodes them as
+    they arrive, and tells `progress` the count so far.
+    """
 
-    def request(self, verb: str, **query: str | int) -> Request:
-        prefix, resource, group = _RESOURCES[self._kind]
-        labels, fields, namespace = self._selectors
-        scope = f"/namespaces/{quote(namespace, safe='')}" if namespace else ""
-        query |= {"labelSelector": labels, "fieldSelector": fields}
-        given = {name: value for name, value in query.items() if value}
-        return Request(f"{verb} {resource}{group}", f"{prefix}{scope}/{resource}", given)
+    def __init__(
+        self,
+        client: Client,
+        kind: ObjectKind,
+        selectors: Selectors,
+        progress: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        self._client, self._kind, self._selectors, self._progress = client, kind, selectors, progress
+
+    def read(self) -> tuple[list[Object], str]:
+        """As they are now, which older servers read from etcd. It is for commands, not for every node."""
+        return self._list({"limit": PAGE})
+
+    def read_cached(self, version: str) -> tuple[list[Object], str]:
+        """From the watch cache, and no older than `version`. With no version it is `read`."""
+        if not version:
+            return self.read()
+        # A limit would send the later pages to etcd.
+        return self._list({"resourceVersion": version, "resourceVersionMatch": "NotOlderThan"})
+
+    def stream(self, version: str) -> tuple[list[Object], str] | None:
+        """The same by a streaming list, or None if the server does not offer those."""
+        request = self.watch_request(version, STREAM_SECONDS)
+        query = {**request.query, "sendInitialEvents": "true", "resourceVersionMatch": "NotOlderThan"}
+        objects: list[Object] = []
+        try:
+            with self._client.open(request._replace(query=query)) as response:
+                for data in split(self._kind, response):
+                    event = read_event(self._kind, data)
+                    if event.ends_list:
+                        return objects, event.version
+                    if event.change and event.change.new:
+                        objects.append(event.change.new)
+                        self._progress(len(objects))
+        except ApiError as error:
+            objects.clear()
+            # A server refuses with 422 if the feature is off, and with 500 if its etcd is too old for it.
+            if error.status in (401, 403, 429, 503):
+                raise
+        return None
+
+    def version(self, cached: bool) -> str:
+        """Where the watch cache stands, or else etcd, by a list that holds no object."""
+        query: dict[str, str | int] = {"resourceVersion": "0"} if cached else {}
+        # A role may allow only this node's own Node.
+        selectors = self._selectors if self._kind == "Node" else Selectors(fields="metadata.name=-")
+        if self._kind in ("Service", "EndpointSlice"):
+            selectors = selectors._replace(namespace="default")  # which makes it one key to look up
+        return self._page(self._request(query, selectors), []).resource_version
+
+    def count(self) -> int:
+        """Without selectors. Servers since 1.31 answer this from the watch cache."""
+        objects: list[Object] = []
+        query: dict[str, str | int] = {
+            "limit": 1,
+            "resourceVersion": 1,
+            "resourceVersionMatch": "NotOlderThan",
+        }
+        return self._page(self._request(query, Selectors()), objects).remaining_item_count + len(objects)
+
+    def watch_request(self, version: str, seconds: int) -> Request:
+        query = {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": version}
+        return self._request({**query, "timeoutSeconds": seconds}, self._selectors)
 
     def relax(self, error: ApiError) -> bool:
         """Servers before 1.31 refuse to select Services by spec.clusterIP. True if a retry will help."""
@@ -86,52 +158,62 @@ class Collection:
         self._selectors = self._selectors._replace(fields="")
         return True
 
-    def peek(self) -> Page:
-        self._connection.send(self.request("list", limit=1))
-        return self._page(self._connection.read())
+    def _request(self, query: dict[str, str | int], selectors: Selectors) -> Request:
+        return list_request(*_RESOURCES[self._kind], selectors, query)._replace(protobuf=True)
 
-    def read(self, progress: Callable[[int], None]) -> tuple[list[Object], str]:
-        """Every object and the list's resourceVersion, or an ApiError: never a part."""
+    def _list(self, query: dict[str, str | int]) -> tuple[list[Object], str]:
         try:
-            return self._read_pages(progress)
+            return self._pages(query)
         except ApiError as error:
-            self._connection.close()
             if not self.relax(error) and error.status != 410:  # 410: the continue token expired
                 raise
-        return self._read_pages(progress)
+        return self._pages(query)
 
-    def _read_pages(self, progress: Callable[[int], None]) -> tuple[list[Object], str]:
-        kind, connection = self._kind, self._connection
+    def _pages(self, query: dict[str, str | int]) -> tuple[list[Object], str]:
         objects: list[Object] = []
         version = ""
-        # Without a resourceVersion the read is consistent, so a lagging server cannot turn time back.
-        connection.send(self.request("list", limit=FIRST_PAGE))
         while True:
-            body = connection.read()
-            page = self._page(body)
-            items, token = page.items or [], page.metadata.next_page
-            if version and version != page.metadata.resource_version:
+            try:
+                meta = through_throttling()(self._page, self._request(query, self._selectors), objects)
+            except ApiError:
+                objects.clear()  # the exception is in a cycle with this frame, and kpx seldom collects those
+                raise
+            if version and version != meta.resource_version:
                 raise ApiError(
-                    f"the pages of the {kind} list are of different versions: check the API server"
+                    f"the pages of the {self._kind} list are of different versions: check the API server"
                 )
-            version = page.metadata.resource_version
-            if token:  # the server prepares the next page while this one is decoded
-                limit = max(50, PAGE_BYTES * len(items) // len(body)) if items else FIRST_PAGE
-                connection.send(self.request("list", limit=limit, **{"continue": token}))
-            objects += [decode(kind, item) for item in items]
-            progress(len(objects))
-            if not token:
+            version = meta.resource_version
+            self._progress(len(objects))
+            if not meta.next_page:
                 return objects, version
+            query = {"limit": PAGE, "continue": meta.next_page}
 
-    def _page(self, body: bytes) -> Page:
-        """Strict, because an answer mistaken for an empty list would remove every rule."""
-        try:
-            page = msgspec.json.decode(body, type=Page)
-            if page.kind == f"{self._kind}List" and page.metadata.resource_version:
-                return page
-        except (ValueError, RecursionError):
-            pass
+    def _page(self, request: Request, objects: list[Object]) -> ListMeta:
+        """Adds to `objects`. Strict, since an answer mistaken for an empty list would remove every rule."""
+        with self._client.open(request) as response:
+            try:
+                meta, items = (self._protobuf_page if response.protobuf else self._json_page)(response)
+                for item in items:
+                    objects.append(item)
+                    if not len(objects) % _PROGRESS_EVERY:
+                        self._progress(len(objects))
+                if meta.resource_version:
+                    return meta
+            except (ValueError, EOFError, RecursionError):
+                pass
         raise ApiError(
             f"the answer is not a whole {self._kind} list: "
             "check that --kubeconfig or --master names a Kubernetes API server"
         )
+
+    def _protobuf_page(self, response: Response) -> tuple[ListMeta, Iterator[Object]]:
+        parts = list_parts(f"{self._kind}List", response.chunks)
+        raw = from_protobuf.parse("ListMeta", next(parts))
+        meta = ListMeta(raw.resource_version, raw.next_page, raw.remaining_item_count)
+        return meta, map(partial(from_protobuf.decode, self._kind), parts)
+
+    def _json_page(self, response: Response) -> tuple[ListMeta, Iterator[Object]]:
+        page = msgspec.json.decode(response.read(), type=Page)
+        if page.kind != f"{self._kind}List":
+            raise ValueError(page.kind)
+        return page.metadata, map(partial(from_json.decode, self._kind), page.items or ())

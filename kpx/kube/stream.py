@@ -1,29 +1,40 @@
-"""The bytes of a watch into changes."""
+"""A watch's events, in protobuf or JSON, into changes."""
 
 from collections.abc import Iterable, Iterator
-from typing import Literal
+from typing import NamedTuple
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
-from kpx.kube.decode import decode, identify
-from kpx.kube.failures import ApiError, Status, refusal
+from kpx.kube import decode as from_json
+from kpx.kube.client import Response
+from kpx.kube.failures import ApiError, Garbled, Status, refusal
 from kpx.kube.objects import Changed, ObjectKind
+from kpx.kube.protobuf import decode as from_protobuf
+from kpx.kube.protobuf.framing import MAX_OBJECT_BYTES, frames, unwrap
 
-MAX_LINE_BYTES = 32 << 20  # etcd stores no object over 1.5 MiB unless told to
+_LIST_ENDS = "k8s.io/initial-events-end"  # on the bookmark that follows the objects of a streaming list
+_TYPES = ("ADDED", "MODIFIED", "DELETED", "BOOKMARK")
 
 
-class Garbled(ApiError):
-    """A whole line made no sense. Resuming would meet it again, so the answer is a new list."""
+class Event(NamedTuple):
+    version: str
+    change: Changed | None  # None for a bookmark
+    ends_list: bool = False
 
 
 class _Event(Struct, gc=False):
-    type: Literal["ADDED", "MODIFIED", "DELETED", "BOOKMARK", "ERROR"]
+    type: str
     object: msgspec.Raw
+
+
+class _Notes(Struct, gc=False):
+    ends_list: str = field(default="", name=_LIST_ENDS)
 
 
 class _Version(Struct, rename="camel", gc=False):
     resource_version: str
+    annotations: _Notes | None = None
 
 
 class _Versioned(Struct, gc=False):
@@ -32,40 +43,70 @@ class _Versioned(Struct, gc=False):
 
 _EVENT = msgspec.json.Decoder(_Event)
 _VERSIONED = msgspec.json.Decoder(_Versioned)
-_REMEDY = "check any proxy or load balancer in front of the API server"
 
 
-def changes(kind: ObjectKind, chunks: Iterable[bytes]) -> Iterator[tuple[str, Changed | None]]:
-    """Each event's resourceVersion and change (None for a bookmark). Raises only ApiError."""
-    for line in _lines(kind, chunks):
-        try:
-            event = _EVENT.decode(line)
-            if event.type == "ERROR":
-                raise refusal(Status.parse(event.object), "the API server", f"watch {kind}s")
-            version = _VERSIONED.decode(event.object).metadata.resource_version
-        except (ValueError, RecursionError):
-            version = ""
-        if not version:
-            raise Garbled(f"the {kind} watch sent a line that is not an event: {_REMEDY}")
-        if event.type == "BOOKMARK":
-            yield version, None
-        elif event.type == "DELETED":
-            yield version, Changed(kind, identify(kind, event.object), None)
-        else:
-            new = decode(kind, event.object)
-            yield version, Changed(kind, new.id, new)
+def read_event(kind: ObjectKind, data: bytes) -> Event:
+    """Raises only ApiError."""
+    try:
+        event = (_json_event if data.startswith(b"{") else _protobuf_event)(kind, data)
+    except (ValueError, RecursionError):
+        event = None
+    if not event or not event.version or not isinstance(event.version, str):
+        raise Garbled(f"the {kind} watch sent something that is not an event")
+    return event
 
 
-def _lines(kind: ObjectKind, chunks: Iterable[bytes]) -> Iterator[bytes]:
+def _protobuf_event(kind: ObjectKind, data: bytes) -> Event:
+    event = from_protobuf.parse("WatchEvent", data)
+    _require_object(kind, event.type, event.object.raw)
+    raw = unwrap(event.object.raw)
+    meta = from_protobuf.parse("Object", raw).metadata
+    if event.type == "BOOKMARK":
+        return Event(meta.resource_version, None, _LIST_ENDS in meta.annotations.keys)
+    new = None if event.type == "DELETED" else from_protobuf.decode(kind, raw)
+    return Event(meta.resource_version, Changed(kind, from_json.id_of(kind, meta.namespace, meta.name), new))
+
+
+def _json_event(kind: ObjectKind, data: bytes) -> Event:
+    event = _EVENT.decode(data)
+    _require_object(kind, event.type, event.object)
+    meta = _VERSIONED.decode(event.object).metadata
+    if event.type == "BOOKMARK":
+        return Event(meta.resource_version, None, bool(meta.annotations and meta.annotations.ends_list))
+    new = None if event.type == "DELETED" else from_json.decode(kind, event.object)
+    name = new.id if new else from_json.identify(kind, event.object)
+    return Event(meta.resource_version, Changed(kind, name, new))
+
+
+def _require_object(kind: ObjectKind, event_type: str, body: bytes | msgspec.Raw) -> None:
+    if event_type == "ERROR":
+        raise refusal(Status.parse(bytes(body)), "the API server", f"watch {kind}s")
+    if event_type not in _TYPES:
+        raise ValueError(event_type)
+
+
+def split(kind: ObjectKind, response: Response) -> Iterator[bytes]:
+    """The events of a watch over plain HTTP. Raises only ApiError."""
+    try:
+        yield from frames(response.chunks) if response.protobuf else _lines(response.chunks)
+    except ValueError as error:
+        raise Garbled(f"the {kind} watch sent {error}") from None
+    except EOFError:
+        raise ApiError(
+            f"the {kind} watch was cut in the middle of an event: check any proxy in front of the API server"
+        ) from None
+
+
+def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
     pending = bytearray()
     for chunk in chunks:
         *whole, rest = chunk.split(b"\n")
         if whole and pending:
             whole[0] = bytes(pending) + whole[0]
             pending.clear()
-        yield from (line for line in whole if line.strip())
+        yield from filter(None, map(bytes.strip, whole))
         pending += rest
-        if len(pending) > MAX_LINE_BYTES:
-            raise Garbled(f"the {kind} watch sent a line of over {MAX_LINE_BYTES >> 20} MiB: {_REMEDY}")
+        if len(pending) > MAX_OBJECT_BYTES:
+            raise ValueError(f"a line of over {MAX_OBJECT_BYTES >> 20} MiB")
     if pending.strip():
-        raise ApiError(f"the {kind} watch was cut in the middle of an event: {_REMEDY}")
+        raise EOFError

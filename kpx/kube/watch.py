@@ -5,173 +5,190 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import ExitStack
 
-from tenacity import RetryCallState, Retrying, retry_if_result, wait_random_exponential
+from tenacity import RetryCallState, Retrying, retry_if_result
 
-from kpx.kube.client import Client, Connection
+from kpx.kube import websocket
+from kpx.kube.backoff import BACK_OFF, SLOW_BACK_OFF, asked_for
+from kpx.kube.client import Client
 from kpx.kube.failures import ApiError
 from kpx.kube.listing import Collection, Selectors, selectors_for
 from kpx.kube.objects import Changed, Listed, ObjectKind
-from kpx.kube.stream import Garbled, changes
+from kpx.kube.outage import Outage
+from kpx.kube.stream import read_event, split
+from kpx.kube.watchstate import Step, WatchState, precedes
 
 log = logging.getLogger(__name__)
 
-# A quiet watch may carry no bytes at all, not even bookmarks. So the server is asked to end each one
-# after this long, and one that outlasts that by GRACE is dead: 45 s at most, as with client-go's pings.
-WATCH_SECONDS = (30, 40)
+WATCH_SECONDS = (300, 600)
+# Plain HTTP has no pings. So the server is asked to end such a watch after this long, and one that outlasts
+# that by GRACE is dead.
+PLAIN_WATCH_SECONDS = (30, 40)
 GRACE = 5
-STEADY = 2  # a watch that lasted this long was working, and the back-off starts afresh
-MAX_RETRY_AFTER = 60
-BACK_OFF = wait_random_exponential(multiplier=0.25, min=0.05, max=5)
-SLOW_BACK_OFF = wait_random_exponential(multiplier=2, min=1, max=120)
+UPGRADE_AGAIN = 600
 
 Emit = Callable[[Listed | Changed], None]
 
 
 def watchers(client: Client, node_name: str, service_proxy_name: str, emit: Emit) -> "list[Watcher]":
-    wanted = selectors_for(node_name, service_proxy_name)
-    return [Watcher(client, kind, selectors, emit) for kind, selectors in wanted.items()]
+    wanted, outage = selectors_for(node_name, service_proxy_name), Outage()
+    return [Watcher(client, kind, selectors, emit, outage) for kind, selectors in wanted.items()]
 
 
 class Watcher:
     """With `selectors` None the kind is not wanted, and stays empty."""
 
-    def __init__(self, client: Client, kind: ObjectKind, selectors: Selectors | None, emit: Emit) -> None:
+    def __init__(
+        self, client: Client, kind: ObjectKind, selectors: Selectors | None, emit: Emit, outage: Outage
+    ) -> None:
         self.kind = kind
-        self._client, self._emit = client, emit
+        self.last_change = ""  # the version of the last change that an event brought
+        self._client, self._emit, self._outage = client, emit, outage
         self._wanted = selectors is not None
-        self._connection = Connection(client)
-        self._collection = Collection(self._connection, kind, selectors or Selectors())
-        self._version = ""  # where to resume; empty when a list is due
-        self._alive_at = time.monotonic()
-        self._listed = False
-        self._absent = False  # an optional kind that the cluster lacks or forbids
-        self._interrupted = False  # the last request failed
-        self._flapping = False  # the last watch was accepted, and then failed at once
+        self._collection = Collection(client, kind, selectors or Selectors(), self._alive)
+        self._state = WatchState(kind)
+        self._alive_at = self._upgrade_at = time.monotonic()
+
+    @property
+    def version(self) -> str:
+        """Every change up to this resourceVersion has been passed on."""
+        return self._state.version
+
+    @property
+    def connected(self) -> bool:
+        """Also true of a kind that kpx does without."""
+        return self._state.connected or self._state.absent or not self._wanted
 
     def age(self) -> float:
         """Seconds since the server last proved this watch alive; up to 40 when all is well and quiet."""
-        return time.monotonic() - self._alive_at if self._wanted and not self._absent else 0.0
+        return time.monotonic() - self._alive_at if self._wanted and not self._state.absent else 0.0
 
     def run(self) -> None:
         """Never returns. Whatever escapes is a bug, or came from `emit`."""
         if not self._wanted:
             self._emit(Listed(self.kind, []))
             threading.Event().wait()
-        retrying = Retrying(retry=retry_if_result(lambda asked: asked is not None), wait=self._pause)
-        with closing(self._connection):
-            while True:
-                retrying(self._attempt)
+        retry = retry_if_result(lambda asked: asked is not None)
+        retrying = Retrying(retry=retry, wait=self._pause, sleep=self._sleep)
+        while True:
+            retrying(self._attempt)
 
-    def _pause(self, state: RetryCallState) -> float:
-        asked: float = state.outcome.result() if state.outcome else 0
-        return max(0, min(asked, MAX_RETRY_AFTER)) + (SLOW_BACK_OFF if self._absent else BACK_OFF)(state)
+    def _pause(self, attempts: RetryCallState) -> float:
+        asked: float = attempts.outcome.result() if attempts.outcome else 0
+        return asked + (SLOW_BACK_OFF if self._state.refused else BACK_OFF)(attempts)
+
+    def _sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+        self._outage.wait(self.kind)
 
     def _attempt(self) -> float | None:
-        """None if it worked, else the pause that the server asked for.
-
-        An exception that tenacity held on to would keep its frames alive, and with them half a list.
-        """
+        """None if it worked, else the pause that the server asked for."""
         try:
-            if self._version and self._interrupted:
+            if self._state.next_step == Step.CHECK_HISTORY:
                 self._check_history()
-            if not self._version:
+            if self._state.next_step != Step.WATCH:
                 self._list()
             self._watch()
         except ApiError as error:
             self._failed(error)
-            return error.retry_after
+            return asked_for(error)
         return None
 
     def _check_history(self) -> None:
-        """After etcd is restored from a backup, a watch from a future version hears nothing."""
-        now = self._collection.peek().metadata.resource_version
-        if now.isdecimal() and self._version.isdecimal() and int(now) < int(self._version):
+        now = self._collection.version(cached=True)
+        if precedes(now, self.version):  # only etcd can tell a restore from a cache that lags
+            now = self._collection.version(cached=False)
+        if not self._state.history_checked(now):
+            self.last_change = ""
             log.warning("the cluster's %ss went back in time, as after a restore; listing again", self.kind)
-            self._version = ""
 
     def _list(self) -> None:
-        objects, self._version = self._collection.read(lambda _: self._alive())
-        self._listed, self._absent = True, False
+        if delay := self._state.take_delay():
+            self._outage.answered()
+            time.sleep(delay)
+        # A streaming list is not compressed and takes longer, which matters while the node has no rules.
+        found = self._collection.stream(self.version) if self._state.next_step == Step.RELIST else None
+        objects, version = found or self._collection.read_cached(self.version)
         self._emit(Listed(self.kind, objects))
+        self._state.listed(version, len(objects))
 
     def _watch(self) -> None:
-        seconds = random.randint(*WATCH_SECONDS)
-        request = self._collection.request(
-            "watch",
-            watch="true",
-            allowWatchBookmarks="true",
-            resourceVersion=self._version,
-            timeoutSeconds=seconds,
-        )
-        self._connection.send(request._replace(timeout=seconds + GRACE))
-        chunks = self._connection.stream()
-        next(chunks)
-        self._alive()
-        if not self._flapping:
-            self._client.outage.recovered(self.kind)
-        self._interrupted, self._flapping = False, True
-        began = time.monotonic()
-        try:
-            self._follow(chunks)
-        except ApiError as error:
-            if (self._flapping and time.monotonic() - began < STEADY) or error.retry_after:
-                raise
-            self._flapping = False
-            self._failed(error)
-            time.sleep(random.uniform(0.05, 0.25))  # every node lost this server at the same moment
-            return
-        if self._flapping and time.monotonic() - began < STEADY:
-            raise ApiError(f"{self._client.url} closes watches at once: check any proxy in front of it")
-        self._working()
-        if time.monotonic() - began < seconds - 1:  # ended early, as when the server shuts down
-            self._interrupted = True
-            time.sleep(random.uniform(0.05, 0.25))
+        state = self._state
+        with ExitStack() as stack:
+            events, seconds = self._open(stack)
+            began = self._alive_at = time.monotonic()
+            if state.accepted():
+                self._outage.recovered(self.kind)
+            try:
+                self._follow(events)
+            except ApiError as error:
+                if not state.worked(time.monotonic() - began) or error.retry_after:
+                    raise
+                self._failed(error)
+            else:
+                if not state.worked(lasted := time.monotonic() - began):
+                    raise ApiError(
+                        f"{self._client.url} closes watches at once: check any proxy in front of it"
+                    )
+                self._alive()
+                self._outage.recovered(self.kind)
+                state.ended(early=lasted < seconds - 1)
+        if state.next_step != Step.WATCH:
+            self._sleep(random.uniform(0.05, 0.5))  # every node lost this server at the same moment
 
-    def _follow(self, chunks: Iterator[bytes]) -> None:
-        for version, change in changes(self.kind, chunks):
-            if change:
-                self._emit(change)
-            self._version = version
-            self._working()
+    def _open(self, stack: ExitStack) -> tuple[Iterator[bytes], int]:
+        """The events, and the seconds that the watch is to last."""
+        upgrading = time.monotonic() >= self._upgrade_at
+        if upgrading:
+            seconds = random.randint(*WATCH_SECONDS)
+            try:
+                request = self._collection.watch_request(self.version, seconds)
+                return stack.enter_context(websocket.watch(self._client, request)), seconds
+            except websocket.NotUpgraded:
+                pass
+        seconds = random.randint(*PLAIN_WATCH_SECONDS)
+        request = self._collection.watch_request(self.version, seconds)._replace(timeout=seconds + GRACE)
+        response = stack.enter_context(self._client.open(request))
+        if upgrading:
+            log.debug("the %s watch cannot use a WebSocket, so it is renewed more often", self.kind)
+            self._upgrade_at = time.monotonic() + UPGRADE_AGAIN
+        return split(self.kind, response), seconds
 
-    def _alive(self) -> None:
+    def _follow(self, events: Iterator[bytes]) -> None:
+        for data in events:
+            version = ""
+            if data:
+                version, change, _ = read_event(self.kind, data)
+                if change:
+                    self._emit(change)
+                    self.last_change = version
+            self._alive()
+            if self._state.heard(version):
+                self._outage.recovered(self.kind)
+
+    def _alive(self, _count: int = 0) -> None:
         self._alive_at = time.monotonic()
 
-    def _working(self) -> None:
-        self._alive()
-        if self._flapping:
-            self._flapping = False
-            self._client.outage.recovered(self.kind)
-
     def _failed(self, error: ApiError) -> None:
-        self._connection.close()
-        self._interrupted = True
-        if error.status == 410 or isinstance(error, Garbled):
-            self._version = ""
+        was_refused = self._state.refused
+        self._state.failed(error)
         if error.status == 410:
             log.info("the API server no longer has the %s changes that kpx missed; listing again", self.kind)
-        elif self._can_do_without(error):
-            self._do_without(error)
+        elif self._state.refused and error.status in (403, 404):
+            self._outage.recovered(self.kind, watching=False)
+            if not was_refused:
+                self._do_without(error)
         elif not self._collection.relax(error):
-            self._client.outage.failed(self.kind, error)
-
-    def _can_do_without(self, error: ApiError) -> bool:
-        if self.kind == "ServiceCIDR":
-            return error.status in (403, 404)
-        # A Node that was seen is kept: a server that has just started forbids everything for a moment.
-        return self.kind == "Node" and error.status == 403 and not self._listed
+            self._outage.failed(self.kind, error)
 
     def _do_without(self, error: ApiError) -> None:
-        self._client.outage.recovered(self.kind)
-        self._version = ""
-        if self._absent:
+        why = error if error.status == 403 else "the cluster has no ServiceCIDR API"
+        if not self._state.absent:  # a server that has just started forbids everything for a moment
+            log.warning("%s. Until then the last known ServiceCIDRs stay in force", why)
             return
-        self._absent = True
         if self.kind == "Node":
             log.warning("%s. Until then kpx does not know this node's addresses, zone or pod CIDRs", error)
         else:
-            why = error if error.status == 403 else "the cluster has no ServiceCIDR API"
             log.info("%s. Packets to unallocated Service addresses are not dropped", why)
         self._emit(Listed(self.kind, []))

@@ -1,7 +1,9 @@
 """A server on loopback that gives prepared answers, to inject what a real API server does rarely."""
 
+import base64
+import hashlib
 import json
-import socket
+import select
 import ssl
 import subprocess
 import threading
@@ -10,8 +12,9 @@ from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
-from kpx.kube.client import Client
-from kpx.kube.kubeconfig import Access, Cluster, User
+from websocket import ABNF
+
+from kpx.kube.client import connect
 
 
 @dataclass
@@ -74,7 +77,7 @@ class Server(ThreadingHTTPServer):
         self.respond = lambda _: queue.pop(0)
 
     def client(self):
-        return Client(Access(Cluster(self.url), User()))
+        return connect("", self.url)
 
 
 def reply(body, status=200, headers=(), missing=0):
@@ -95,10 +98,39 @@ def refuse(code, message="", headers=()):
     return reply({"kind": "Status", "code": code, "message": message}, code, headers)
 
 
-def stream(*chunks, then="end"):
-    """`then` is "end", "cut" (no last chunk) or "silence" (until the client hangs up)."""
+def frame(data, opcode=ABNF.OPCODE_TEXT):
+    return ABNF(1, 0, 0, 0, opcode, 0, data).format()
+
+
+def stream(*chunks, then="end", upgrade=True, pongs=0):
+    """`then` is "end", "cut" (no last chunk) or "silence" (until the client hangs up, but for so many pongs).
+
+    Over a WebSocket each chunk is an event, or half of one if it does not end its line.
+    """
+
+    def over_websocket(handler, key):
+        digest = hashlib.sha1(f"{key}258EAFA5-E914-47DA-95CA-C5AB0DC85B11".encode()).digest()
+        handler.send_response(101)
+        handler.send_header("Upgrade", "websocket")
+        handler.send_header("Connection", "Upgrade")
+        handler.send_header("Sec-WebSocket-Accept", base64.b64encode(digest).decode())
+        handler.end_headers()
+        handler.close_connection = True
+        for chunk in chunks:
+            if not chunk.endswith(b"\n"):
+                return handler.wfile.write(frame(chunk)[:-1])
+            handler.wfile.write(frame(chunk))
+        for _ in range(pongs):
+            assert handler.rfile.read(6)[0] == 0x80 | ABNF.OPCODE_PING
+            handler.wfile.write(frame(b"", ABNF.OPCODE_PONG))
+        if then == "end":
+            handler.wfile.write(frame(b"\x03\xe8", ABNF.OPCODE_CLOSE))
+        return then == "silence" and handler.rfile.read()
 
     def answer(handler):
+        if upgrade and (key := handler.headers.get("Sec-WebSocket-Key")):
+            over_websocket(handler, key)
+            return
         handler.send_response(200)
         handler.send_header("Transfer-Encoding", "chunked")
         handler.end_headers()
@@ -149,13 +181,9 @@ def certificate(directory, name):
 
 
 def splice(one, other):
-    def pump(source, sink):
-        with suppress(OSError):
-            while data := source.recv(65536):
-                sink.sendall(data)
-            sink.shutdown(socket.SHUT_WR)
-
-    back = threading.Thread(target=pump, args=(other, one), daemon=True)
-    back.start()
-    pump(one, other)
-    back.join()
+    """In one thread, since two may not use a TLS socket at once."""
+    with suppress(OSError):
+        while source := select.select([one, other], [], [], 60)[0]:
+            if not (data := source[0].recv(65536)):
+                return
+            (other if source[0] is one else one).sendall(data)

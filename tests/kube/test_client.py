@@ -8,6 +8,8 @@ import ssl
 import subprocess
 import sys
 import threading
+import time
+from contextlib import suppress
 
 import pytest
 import yaml
@@ -15,7 +17,7 @@ import yaml
 from kpx.errors import InputError, KpxError
 from kpx.kube import kubeconfig
 from kpx.kube.client import Request, connect
-from kpx.kube.route import Url, proxy_for
+from kpx.kube.transport import Url, proxy_for
 from kpx.net import format_target
 from tests.kube.scripted import Server, certificate, refuse, reply, splice
 
@@ -58,7 +60,11 @@ def dns(monkeypatch):
     """The addresses of every name; with none, DNS is down."""
     addresses = ["127.0.0.1"]
 
-    def resolve(*_, **__):
+    real = socket.getaddrinfo
+
+    def resolve(host, *rest, **named):
+        if host[0].isdigit():
+            return real(host, *rest, **named)
         if not addresses:
             raise socket.gaierror(-3, "Temporary failure in name resolution")
         return [(0, 0, 0, "", (address, 0)) for address in addresses]
@@ -91,6 +97,8 @@ def test_a_token_file_is_read_again_and_may_vanish_for_a_moment(server, write, t
 
 
 def test_a_rotated_client_certificate_is_used_once_its_key_is_there_too(server, write, pki, tmp_path):
+    for name, source in zip(("crt", "key"), pki["old"], strict=True):
+        shutil.copy(source, tmp_path / name)
     client = connect(write({"client-certificate": "crt", "client-key": "key"}), "")
     for crt, key, expected in (("old", "old", "old"), ("new", "old", "old"), ("new", "new", "new")):
         shutil.copy(pki[crt][0], tmp_path / "crt")
@@ -98,10 +106,16 @@ def test_a_rotated_client_certificate_is_used_once_its_key_is_there_too(server, 
         assert ping(client, server).common_name == expected
 
 
-def test_certificates_may_be_embedded(server, write, pki):
+def test_certificates_may_be_embedded_and_no_copy_of_the_key_stays(server, write, pki, tmp_path, monkeypatch):
+    (tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
     crt, key = (base64.b64encode(path.read_bytes()).decode() for path in pki["old"])
     client = connect(write({"client-certificate-data": crt, "client-key-data": key}), "")
     assert ping(client, server).common_name == "old"
+    deadline = time.monotonic() + 60
+    while any((tmp_path / "tmp").iterdir()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def test_an_exec_plugin_runs_once_and_again_after_a_401(server, write, tmp_path):
@@ -112,8 +126,8 @@ def test_an_exec_plugin_runs_once_and_again_after_a_401(server, write, tmp_path)
         (tmp_path / "issued").write_text(json.dumps({"apiVersion": version, "kind": "", "status": status}))
 
     plugin = {"apiVersion": version, "command": "cat", "args": ["issued"], "provideClusterInfo": True}
-    client = connect(write({"exec": plugin}), "")
     issue("first")
+    client = connect(write({"exec": plugin}), "")
     assert token(client, server) == "first"
     issue("second")
     assert token(client, server) == "first"
@@ -173,7 +187,7 @@ def test_the_last_known_addresses_outlive_dns(server, write, dns):
 
 
 def test_answers_are_compressed_only_off_loopback(server, write, dns):
-    assert "Accept-Encoding" not in ping(connect(write(), ""), server).headers
+    assert ping(connect(write(), ""), server).headers["Accept-Encoding"] == "identity"
     server.script(reply(gzip.compress(b"plain"), headers={"Content-Encoding": "gzip"}))
     assert connect(write(), f"api.test:{server.port}").call(PING) == b"plain"
     assert server.seen[-1].headers["Accept-Encoding"] == "gzip"
@@ -183,18 +197,22 @@ def test_answers_are_compressed_only_off_loopback(server, write, dns):
     ("scheme", "replies", "expected"),
     [
         ("http", [b"HTTP/1.1 200 OK\r\n\r\n"], [b"CONNECT api.test:443 ", b"Basic bWU6cHc="]),
+        ("https", [b"HTTP/1.1 200 OK\r\n\r\n"], [b"CONNECT api.test:443 ", b"Basic bWU6cHc="]),
         ("socks5", [b"\5\2", b"\1\0", b"\5\0\0\1" + bytes(6)], [b"\1\2me\2pw", b"\3\x08api.test\1\xbb"]),
     ],
 )
-def test_a_proxy_url_is_followed(server, write, scheme, replies, expected):
+def test_a_proxy_url_is_followed(server, write, pki, scheme, replies, expected):
     heard = bytearray()
 
-    def tunnel(sock, *_):
-        for answer in replies:
-            heard.extend(sock.recv(4096))
-            sock.sendall(answer)
-        with socket.create_connection(server.server_address) as upstream:
-            splice(sock, upstream)
+    def tunnel(plain, *_):
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(*pki["server"])
+        with tls.wrap_socket(plain, server_side=True) if scheme == "https" else plain as sock:
+            for answer in replies:
+                heard.extend(sock.recv(4096))
+                sock.sendall(answer)
+            with socket.create_connection(server.server_address) as upstream:
+                splice(sock, upstream)
 
     with socketserver.TCPServer(("127.0.0.1", 0), tunnel) as proxy:
         threading.Thread(target=proxy.handle_request, daemon=True).start()
@@ -230,6 +248,10 @@ def test_no_proxy_takes_domains_and_networks(monkeypatch, host, proxied):
         ({"client-key-data": "s3cret!"}, {}, "client-key-data"),
         ({"client-certificate-data": "s3cretAA"}, {}, "unencrypted PEM"),
         ({"exec": {"apiVersion": "v1", "command": "echo", "args": ["s3cret"]}}, {}, "plugin echo failed"),
+        ({"exec": {"apiVersion": "v1", "command": "absent", "installHint": "get it"}}, {}, "absent.*get it"),
+        ({"auth-provider": {"name": "azure"}}, {}, "plugin azure failed"),
+        ({"client-certificate": "missing", "client-key": "missing"}, {}, "does not exist: .*missing"),
+        ({"as": "me\r\nX: s3cret"}, {}, "name to impersonate"),
         ({}, {"proxy-url": "ftp://me:s3cret@proxy.test"}, "proxy-url is not usable"),
         ({}, {"server": "https://me:s3cret@api.test:port"}, "address is not usable"),
     ],
@@ -253,21 +275,54 @@ def test_a_bad_kubeconfig_is_one_line_that_names_the_file(tmp_path, text):
     assert "s3cret" not in str(raised.value)
 
 
-def test_the_common_path_imports_no_heavy_library(write):
+def test_the_kubernetes_package_stays_out_of_kpxs_own_process(write):
     code = (
         "import sys, kpx.kube.watch, kpx.kube.events; from kpx.kube.client import *;"
         "connect(sys.argv[1], '').call(Request('get', '/'));"
-        "print({'kubernetes', 'urllib3', 'requests'} & set(sys.modules))"
+        "print({'kubernetes', 'pydantic', 'requests'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code, write({"token": "t"})]) == b"set()\n"
 
 
-def test_requests_are_counted_by_status(server, write):
-    client = connect(write(), "")
-    server.script(reply({}), refuse(503), reply({}, missing=1))
-    client.call(PING)
-    for _ in range(2):
-        with pytest.raises(KpxError):
-            client.call(PING)
-    host = f"127.0.0.1:{server.port}"
-    assert client.requests() == {("200", host): 2, ("503", host): 1, ("<error>", host): 1}
+def test_each_request_is_reported_with_its_method_and_status(server, write):
+    client, told = connect(write(), ""), []
+    client.on_request = lambda *labels: told.append(labels)
+    server.script(reply({}), reply({}, 201), refuse(503), lambda handler: handler.connection.shutdown(2))
+    for method in ("GET", "POST", "PATCH", "GET"):
+        with suppress(KpxError):
+            client.call(PING._replace(method=method))
+    codes = [("GET", "200"), ("POST", "201"), ("PATCH", "503"), ("GET", "<error>")]
+    assert [labels[:3] for labels in told] == [(*each, f"127.0.0.1:{server.port}") for each in codes]
+    assert all(0 < labels[3] < 60 for labels in told)
+
+
+def test_a_context_gives_its_own_user_and_namespace(server, write, tmp_path, monkeypatch):
+    (tmp_path / "other").write_text(
+        "current-context: other\n"
+        "contexts: [{name: other, context: {cluster: c, user: v, namespace: shop}}]\n"
+        "users: [{name: v, user: {token: second}}]"
+    )
+    monkeypatch.setenv("KUBECONFIG", f"{write({'token': 'first'})}:{tmp_path}/other")
+    assert (token(connect("", ""), server), kubeconfig.default_namespace("")) == ("first", "")
+    assert token(connect("", "", "other"), server) == "second"
+    assert kubeconfig.default_namespace("", "other") == "shop"
+    with pytest.raises(InputError, match="no context named 'typo'"):
+        connect("", "", "typo")
+
+
+def test_a_plugin_may_issue_a_certificate_and_is_run_again_when_that_expires(server, write, pki, tmp_path):
+    version = "client.authentication.k8s.io/v1"
+
+    def issue(name, year):
+        status = {
+            "clientCertificateData": pki[name][0].read_text(),
+            "clientKeyData": pki[name][1].read_text(),
+        }
+        status["expirationTimestamp"] = f"{year}-01-01T00:00:00Z"
+        (tmp_path / "issued").write_text(json.dumps({"apiVersion": version, "kind": "", "status": status}))
+
+    issue("old", 2001)
+    client = connect(write({"exec": {"apiVersion": version, "command": "cat", "args": ["issued"]}}), "")
+    assert ping(client, server).common_name == "old"
+    issue("new", 2999)
+    assert ping(client, server).common_name == "new"

@@ -1,8 +1,10 @@
+import json
+import time
+
 import pytest
 
 from kpx.errors import KpxError
-from kpx.kube import listing
-from kpx.kube.cluster import read_cluster
+from kpx.kube.cluster import list_raw, read_cluster
 from tests.kube.scripted import page, refuse, stream
 
 
@@ -27,7 +29,7 @@ def test_a_snapshot_sorts_the_kinds_and_sets_bad_objects_aside(server):
     assert (found.node.id, found.service_cidrs) == ("n1", [])
     assert counts == {"Service": 2, "EndpointSlice": 1, "Node": 1}
     queries = {seen.path: seen.query for seen in server.seen}
-    assert queries["/api/v1/namespaces/a%2Fb/services"] == {"limit": "500"}
+    assert queries["/api/v1/namespaces/a%2Fb/services"] == {"limit": "2000"}
     assert queries["/api/v1/nodes"]["fieldSelector"] == "metadata.name=n1"
 
 
@@ -37,16 +39,12 @@ def test_one_failure_ends_the_read_without_waiting_for_the_rest(server):
         read_cluster(server.client(), "", service_proxy_name="")
 
 
-def test_heavy_objects_come_in_smaller_pages(server, monkeypatch):
-    monkeypatch.setattr(listing, "PAGE_BYTES", 100_000)
-    heavy = page(*[f"{n:01000}" for n in range(500)], more="next")
-
-    def respond(seen):
-        if "endpointslices" in seen.path:
-            return page(kind="EndpointSlice")
-        return page() if "continue" in seen.query else heavy
-
-    server.respond = respond
-    read_cluster(server.client(), "", service_proxy_name="kpx")
-    [second] = [seen for seen in server.seen if "continue" in seen.query]
-    assert 80 < int(second.query["limit"]) < 100
+def test_any_kind_is_listed_as_json_and_a_429_repeats_only_its_page(server, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    server.script(page("a", more="next", kind="Deployment"), refuse(429), page("b", kind="Deployment"))
+    found = list_raw(server.client(), "/apis/apps/v1", "deployments", "shop", labels="a=b")
+    assert [json.loads(bytes(raw))["metadata"]["name"] for raw in found] == ["a", "b"]
+    assert [seen.query.get("continue") for seen in server.seen] == [None, "next", "next"]
+    assert {(seen.path, seen.query["labelSelector"]) for seen in server.seen} == {
+        ("/apis/apps/v1/namespaces/shop/deployments", "a=b")
+    }

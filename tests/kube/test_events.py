@@ -11,6 +11,7 @@ from tests.kube.scripted import page, refuse, reply
 
 HOUR = 3600
 FINDING = ("shop/db", "uid", "PortNameMismatch", "the names differ")
+DENIED = refuse(403, 'events is forbidden: User "kpx" cannot create resource "events"')
 
 
 class TimeUp(Exception):
@@ -32,12 +33,13 @@ def run(server, monkeypatch):
 
         def respond(seen):
             if seen.path.endswith("/nodes"):
-                return page(kind="Node", remainingItemCount=nodes - 1)
+                return page("n1", kind="Node", remainingItemCount=nodes - 1)
             seen.time = now[0]
             requests.append(seen)
             if resolve and seen.method == "POST":
                 writer.resolve(FINDING[0], *FINDING[2:])
-            return answers[seen.method.lower()]
+            answer = answers[seen.method.lower()]
+            return answer.pop(0) if isinstance(answer, list) else answer
 
         class Condition(threading.Condition):
             wait = staticmethod(sleep)
@@ -94,15 +96,26 @@ def test_an_event_that_vanished_is_created_again(run):
 
 
 def test_without_get_a_refused_create_stands_in_for_the_look(run):
-    look, *rest = methods(run(HOUR, get=refuse(403), post=refuse(409)))
+    look, *rest = methods(run(HOUR - 60, get=refuse(403), post=refuse(409)))
     assert (look, set(rest)) == ("GET", {"POST"})
     assert len(rest) <= 9
 
 
-def test_without_create_it_says_so_once_and_stops(run, caplog):
-    denied = refuse(403, 'events is forbidden: User "kpx" cannot create resource "events"')
-    assert methods(run(HOUR, many(5), post=denied)) == ["GET", "POST"]
+def test_one_refused_look_does_not_end_the_looking(run):
+    answers = [refuse(403), *[existing(datetime.now(UTC))] * 20]
+    assert methods(run(2 * HOUR, get=answers, post=refuse(409)))[-3:] == ["GET"] * 3
+
+
+def test_without_create_it_says_so_once_and_asks_ever_more_rarely(run, caplog):
+    times = [seen.time for seen in run(2 * HOUR, many(50), post=DENIED) if seen.method == "POST"]
+    assert len(times) < 32
+    assert times[-1] - times[-2] >= events.LOOK_AGAIN / 2
     assert caplog.text.count("missing permission to create events") == 1
+
+
+def test_after_one_403_every_event_is_still_created(run):
+    posts = [seen for seen in run(30, many(3), post=[DENIED, *[reply({})] * 3]) if seen.method == "POST"]
+    assert {seen.body["involvedObject"]["name"] for seen in posts[1:]} == {"s0", "s1", "s2"}
 
 
 def test_a_terminating_namespace_stops_no_other_event(run):

@@ -9,8 +9,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from kpx.kube import stream
+from kpx.kube.client import Response
 from kpx.kube.decode import decode, identify
-from kpx.kube.failures import ApiError
+from kpx.kube.failures import ApiError, Garbled
 from kpx.kube.objects import Unusable
 from tests.kube.scripted import error_event, event
 
@@ -80,11 +81,15 @@ def places(tree):
             yield from places(tree[key])
 
 
+def changes(chunks):
+    return (stream.read_event("Service", data) for data in stream.split("Service", Response(False, chunks)))
+
+
 def read(chunks):
     found = []
     with suppress(ApiError):
-        for change in stream.changes("Service", chunks):
-            found.append(change)
+        for each in changes(chunks):
+            found.append(each[:2])
     return found
 
 
@@ -145,11 +150,11 @@ def test_damage_raises_only_api_errors_and_spares_what_came_before(happened, pos
 def test_any_error_event_is_one_printable_line(value):
     line = json.dumps({"type": "ERROR", "object": {"code": 500, "message": value}}).encode() + b"\n"
     with pytest.raises(ApiError) as raised:
-        next(stream.changes("Service", [line]))
+        next(changes([line]))
     assert str(raised.value).isprintable()
 
 
 @pytest.mark.parametrize("chunks", [[b"x" * (1 << 20)] * 33, [b'{"object":' + b"[" * 100_000 + b"\n"]])
 def test_endless_lines_and_nesting_are_refused(chunks):
-    with pytest.raises(stream.Garbled):
-        next(stream.changes("Service", chunks))
+    with pytest.raises(Garbled):
+        next(changes(chunks))

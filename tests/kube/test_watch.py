@@ -1,14 +1,15 @@
 import gc
+import json
 import logging
 import time
 
 import pytest
 
 from kpx.errors import InputError
-from kpx.kube import watch
-from kpx.kube.failures import ApiError, Outage
+from kpx.kube import watch, websocket
 from kpx.kube.listing import selectors_for
 from kpx.kube.objects import Listed, Service
+from kpx.kube.outage import Outage
 from tests.kube.scripted import error_event, event, page, refuse, reply, stream
 
 
@@ -41,7 +42,7 @@ def play(server, pauses):
         # The last event is followed by silence, so it only arrives if nothing buffers it.
         server.script(*answers, stream(event("ADDED", "last"), then="silence"))
         with pytest.raises(Done):
-            watch.Watcher(server.client(), kind, selectors_for("n1", "")[kind], emit).run()
+            watch.Watcher(server.client(), kind, selectors_for("n1", "")[kind], emit, Outage()).run()
         return told
 
     return run
@@ -61,8 +62,9 @@ def test_pages_make_one_list_and_the_watch_starts_from_its_version(server, play)
     )
     assert told == [["a", "b"], "+c", "-a"]
     assert [seen.query.get("continue") for seen in server.seen[:3]] == [None, "next", "later"]
-    assert [seen.query.get("resourceVersion") for seen in server.seen] == [None, None, None, "7", None, "9"]
-    assert len({seen.port for seen in server.seen}) == 1
+    assert [seen.query.get("resourceVersion") for seen in server.seen] == ["0", None, None, "7", "0", "9"]
+    assert "limit" not in server.seen[0].query
+    assert int(server.seen[3].query["timeoutSeconds"]) >= 300
 
 
 def test_a_watch_resumes_from_a_bookmark(server, play):
@@ -77,9 +79,27 @@ def test_half_an_event_is_not_applied_and_is_asked_for_again(server, play, then)
     assert server.seen[-1].query["resourceVersion"] == "2"
 
 
-@pytest.mark.parametrize("lost", [stream(error_event(410)), refuse(410), stream(b"<html>\n")])
-def test_a_watch_that_cannot_resume_lists_again(play, lost):
-    assert play(page("a", "b"), lost, page("b", version=9)) == [["a", "b"], ["b"]]
+@pytest.mark.parametrize(
+    "lost", [[stream(error_event(410))], [refuse(410)], [stream(b"<html>\n"), page(version=4)]]
+)
+@pytest.mark.parametrize("not_offered", [refuse(422), stream(error_event(500)), stream(event("ADDED", "x"))])
+def test_a_watch_that_cannot_resume_lists_again(server, play, lost, not_offered):
+    assert play(page("a", "b", version=4), *lost, not_offered, page("b", version=9)) == [["a", "b"], ["b"]]
+    assert server.seen[-2].query["resourceVersion"] == "4"
+
+
+def test_a_later_list_is_streamed_where_that_is_offered(server, play):
+    notes = {"resourceVersion": "9", "annotations": {"k8s.io/initial-events-end": "true"}}
+    end = json.dumps({"type": "BOOKMARK", "object": {"metadata": notes}}).encode() + b"\n"
+    streamed = stream(event("ADDED", "b"), event("BOOKMARK"), event("ADDED", "c"), end, then="silence")
+    assert play(page("a"), refuse(410), streamed) == [["a"], ["b", "c"]]
+    assert server.seen[2].query["sendInitialEvents"] == "true"
+    assert server.seen[3].query["resourceVersion"] == "9"
+
+
+def test_a_429_loses_no_page(server, play):
+    assert play(page("a", more="next"), refuse(429), refuse(429), page("b")) == [["a", "b"]]
+    assert [seen.query.get("continue") for seen in server.seen[:4]] == [None, "next", "next", "next"]
 
 
 @pytest.mark.parametrize(
@@ -101,22 +121,50 @@ def test_a_partial_list_is_never_emitted(server, play, broken):
     assert "continue" not in server.seen[2].query
 
 
-def test_silence_is_noticed(monkeypatch, play, caplog):
-    monkeypatch.setattr(watch, "WATCH_SECONDS", (0, 0))
+def test_a_quiet_watch_lasts_while_pings_are_answered_and_no_longer(monkeypatch, server, play, caplog):
+    monkeypatch.setattr(websocket, "PING_AFTER", 0.05)
+    monkeypatch.setattr(websocket, "PING_TIMEOUT", 2)
+    answered = []
+
+    def quiet(handler):
+        stream(then="silence", pongs=3)(handler)
+        answered.append(True)
+
+    assert play(page("a"), quiet, page()) == [["a"]]
+    assert answered
+    [line] = warnings(caplog)
+    assert "went silent" in line
+
+
+@pytest.mark.parametrize(
+    "refusal", [stream(upgrade=False), reply(b"no", 400), reply(b"", 101), reply(b"", 302, {"Location": "/"})]
+)
+def test_without_websockets_watches_are_short_so_that_silence_is_still_noticed(
+    monkeypatch, server, play, caplog, refusal
+):
+    monkeypatch.setattr(watch, "PLAIN_WATCH_SECONDS", (1, 1))
     monkeypatch.setattr(watch, "GRACE", 1)
-    assert play(page("a"), stream(then="silence"), page()) == [["a"]]
+    assert play(page("a"), refusal, stream(event("ADDED", "b"), then="silence"), page()) == [["a"], "+b"]
+    assert ["Upgrade" in seen.headers for seen in server.seen] == [False, True, False, False, False]
+    assert server.seen[-1].query["timeoutSeconds"] == "1"
     assert "went silent" in warnings(caplog)[0]
 
 
-def test_a_cluster_restored_from_a_backup_is_listed_again(play):
-    told = play(page("new", version=90), refuse(503), page(version=40), page("old", version=40))
+def test_a_cluster_restored_from_a_backup_is_listed_again(server, play):
+    earlier = page(version=40)
+    told = play(page("new", version=90), refuse(503), earlier, earlier, refuse(422), page("old", version=40))
     assert told == [["new"], ["old"]]
+    assert "resourceVersion" not in server.seen[-2].query
+
+
+def test_a_cache_that_lags_is_no_restore(play):
+    assert play(page("a", version=90), refuse(503), page(version=40), page(version=91)) == [["a"]]
 
 
 def test_an_outage_backs_off_with_jitter_up_to_a_cap_and_logs_once(play, pauses, caplog):
     assert play(*[refuse(503)] * 20, page("a")) == [["a"]]
     assert len(set(pauses)) == 20
-    assert pauses[0] <= 0.25 < max(pauses) <= 5
+    assert pauses[0] <= 0.5 < max(pauses) <= 5
     [line] = warnings(caplog)
     assert "check the health of the API server" in line
 
@@ -132,17 +180,7 @@ def test_watches_that_fail_at_once_are_an_outage_and_no_busy_loop(play, pauses, 
 @pytest.mark.parametrize(("header", "least"), [("7", 7), ("86400", 60), ("tomorrow", 0)])
 def test_retry_after_is_honoured_within_reason(play, pauses, header, least):
     play(refuse(429, headers={"Retry-After": header}), page())
-    assert least < pauses[0] <= least + 0.25
-
-
-def test_the_watches_of_one_client_share_an_outage(caplog):
-    outage = Outage()
-    for _ in range(2):
-        for kind in ("Service", "Node", "Service"):
-            outage.failed(kind, ApiError("down"))
-        for kind in ("Service", "Node"):
-            outage.recovered(kind)
-    assert len(warnings(caplog)) == 2
+    assert least < pauses[0] <= least + 0.5
 
 
 def test_a_403_names_the_permission(play, caplog):
@@ -169,13 +207,12 @@ def test_a_node_that_was_seen_outlives_a_403(play):
     assert play(page("n1", kind="Node"), refuse(403), page(kind="Node"), kind="Node") == [["n1"]]
 
 
-def test_a_connection_that_the_server_closed_while_idle_is_no_outage(play, pauses):
-    def list_and_hang_up(handler):
-        page("a")(handler)
-        handler.close_connection = True
-
-    assert play(list_and_hang_up) == [["a"]]
-    assert not pauses
+@pytest.mark.parametrize("code", [403, 404])
+def test_service_cidrs_that_were_seen_outlive_a_refusal(server, play, caplog, code):
+    kind = "ServiceCIDR"
+    assert play(page("a", kind=kind), refuse(code), refuse(code), page(kind=kind), kind=kind) == [["a"]]
+    [line] = warnings(caplog)
+    assert "stay in force" in line
 
 
 def test_a_proxy_name_sees_services_of_any_label_and_wants_no_service_cidrs(server):

@@ -1,14 +1,13 @@
 """Checks of the API server, with the credentials that kpx would use."""
 
 from collections.abc import Iterator
-from contextlib import closing
 from typing import NamedTuple
 
 import msgspec
 
 from kpx.diagnose.desired import Inputs
 from kpx.diagnose.report import Result, Status
-from kpx.kube.client import Client, Connection, Request, connect
+from kpx.kube.client import Client, Request, connect
 from kpx.kube.failures import ApiError
 from kpx.kube.listing import Collection, Selectors, selectors_for
 from kpx.kube.objects import Node
@@ -84,9 +83,7 @@ def _may(client: Client, inputs: Inputs, need: _Need, verb: str) -> bool:
 def _node(client: Client, inputs: Inputs) -> Iterator[Result]:
     settings, host = inputs.settings, local_host()
     name = settings.node_name
-    with closing(Connection(client)) as connection:
-        selectors = selectors_for(name, None)["Node"] or Selectors()
-        objects, _ = Collection(connection, "Node", selectors).read(lambda _: None)
+    objects, _ = Collection(client, "Node", selectors_for(name, None)["Node"] or Selectors()).read()
     node = next((found for found in objects if isinstance(found, Node)), None)
     rules = node_rules(settings, node, host, ())
     rename = "Set --hostname-override to this machine's name in `kubectl get nodes`."

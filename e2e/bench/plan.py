@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from e2e.bench import bulk, changes, cliffs, parts, stress
+from e2e.bench import api, bulk, changes, cliffs, parts, stress
 from e2e.bench.trial import PROXIES, Effort, Trial
 
 # In the order they run. A restart is late, since a capped one leaves no proxy to go on with.
@@ -22,6 +22,7 @@ PARTS: dict[str, Callable[[Trial], parts.Result]] = {
     "churn": stress.churn,
     "flows": stress.flows,
     "pins": stress.pins,
+    **api.PARTS,
     **cliffs.PARTS,
 }
 CONNECT = "connect"
@@ -79,6 +80,7 @@ def _everything(profile: Profile) -> set[tuple[str, str, str]]:
         | cells(profile.featured[1:], ["kpx-round-robin"], _FEATURED)
         | cells(profile.featured[1:], ["kpx"], list(cliffs.PARTS))
         | cells(profile.large[:1], ["kpx"], ["health", "idle"])
+        | cells(profile.compared[:1], ["kpx", PEERS[1]], list(api.PARTS))
         | cells([profile.busy], ["kpx"], ["replace", "scrape", "churn", "flows", "pins"])
         | cells([profile.busy], ["kpx-counting"], ["cold", "connect", "update", "scrape"])
         | cells([profile.emulated], ["kpx-ipvs", "kube-proxy-ipvs"], ["cold", "update"])

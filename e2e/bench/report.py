@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from e2e.bench import cliffs
+from e2e.bench import api, cliffs
 from e2e.bench.figures import Figure, Unit, figure, judge, megabytes, number, seconds, show, table, verdict
 from e2e.bench.plan import NO_PROXY, PEERS, Profile
 from e2e.bench.results import Results
@@ -200,6 +200,11 @@ def markdown(profile: Profile, results: Results) -> str:
             f"Awkward Services and neighbours: {profile.featured[1]}",
             ["", "kpx", "Target", "Result"],
             _cliffs(results, profile.featured[1]),
+        ),
+        table(
+            f"The API server: {profile.compared[0]}",
+            ["", "kpx", PEERS[1], *_VERDICT],
+            api.rows(results, profile.compared[0], PEERS[1]),
         ),
         table("Under load and at rest", ["", "kpx", "Target", "Result"], _under_load(results, profile)),
         table(

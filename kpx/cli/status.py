@@ -10,6 +10,7 @@ import click
 from kpx.cli import output as out
 from kpx.cli.options import MORE_FLAGS, with_settings
 from kpx.cli.readonly import output_option, read_only_command
+from kpx.cli.sources import context_option, given
 from kpx.config.settings import Settings
 from kpx.diagnose.node_report import NodeStatus
 from kpx.text import duration, plural
@@ -18,18 +19,28 @@ _SHOWN = 10  # rows of each table; JSON has more
 
 
 @click.command("status", epilog=MORE_FLAGS)
+@click.option("--all-nodes", is_flag=True, help="Ask every node, through the API server.")
+@context_option
 @output_option
 @with_settings(brief=True)
-def command(settings: Settings, output: str) -> None:
-    """Ask this node's daemon how it is doing.
+def command(settings: Settings, all_nodes: bool, output: str) -> None:
+    """Ask this node's daemon, or every node's, how it is doing.
 
     Needs root. Exits 1 if something is wrong, or if the daemon is frozen or absent.
+    With --all-nodes it needs only a kubeconfig, and exits 1 if any node is not ok.
 
     \b
     Examples:
       kubectl exec -n kube-system kpx-x7k2p -- kpx status
       sudo kpx status -o json
+      kubectl kpx status --all-nodes --context prod
     """
+    if all_nodes:
+        from kpx.cli.nodes import show_nodes
+
+        sys.exit(show_nodes(settings, given("context") or "", output))
+    if given("context"):
+        raise click.UsageError("--context goes with --all-nodes: without that, this node's daemon is asked")
     from kpx.diagnose.status import node_status
 
     with read_only_command():

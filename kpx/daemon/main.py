@@ -11,6 +11,7 @@ from kpx.daemon.answers import Answers
 from kpx.daemon.listener import serve_questions
 from kpx.daemon.loop import Loop
 from kpx.daemon.reporting import Reporter
+from kpx.daemon.summary import summarize
 from kpx.daemon.switching import name_differences, take_over
 from kpx.daemon.threads import Supervisor
 from kpx.daemon.tuning import tune_node
@@ -66,6 +67,7 @@ def run(settings: Settings, credentials: Credentials) -> None:
         client.on_request = metrics.api_request
         metrics.frontends = reconciler.statuses.counts
         metrics.watch_ages = lambda: {watch.kind: watch.age() for watch in watches}
+        metrics.summary = partial(summarize, model, health, metrics, watches)
         if settings.traffic_metrics:
             metrics.traffic = dataplane.traffic
 

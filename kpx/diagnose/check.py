@@ -1,14 +1,17 @@
 """Every finding: the planner's, and those that need a view of the whole cluster or of this node."""
 
-from collections.abc import Collection
+import os
+from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
 from kpx.diagnose.desired import DesiredState
 from kpx.diagnose.endpoints import endpoint_findings, unroutable
+from kpx.diagnose.fields import NODE_PORTS, field_findings
 from kpx.diagnose.listing import chosen
 from kpx.diagnose.orphans import orphan_findings
 from kpx.diagnose.report import Check, Problem
+from kpx.diagnose.workloads.wiring import wiring_findings
 from kpx.kube.labels import Selector
 from kpx.kube.objects import Service
 from kpx.net import FAMILIES, family_of, parse_address
@@ -18,13 +21,22 @@ from kpx.sync.model import Model
 from kpx.text import some
 
 _ORDER = {"error": 0, "warning": 1, "info": 2}
+_MENDED_BY = {
+    "no-endpoint-slice": "labels",
+    "selector-extra-label": "labels",
+    "selector-other-namespace": "namespace",
+}
 _NEVER_ASSIGNED = {4: parse_address("0.128.0.0"), 6: parse_address("100::")}
 # Each of these already says why the Service has no endpoints.
-_CAUSES = ("port-", "slice-", "fqdn-slice", "address-family-mismatch")
+_CAUSES = ("port-", "slice-", "selector-", "fqdn-slice", "address-family-mismatch")
 
 
 def check(
-    desired: DesiredState, namespace: str | None, ignored: Collection[str], selector: Selector | None = None
+    desired: DesiredState,
+    namespace: str | None,
+    ignored: Collection[str],
+    selector: Selector | None = None,
+    node_ports: range = NODE_PORTS,
 ) -> Check:
     labelled = {service.id for service in chosen(desired.model.store, None, selector)}
 
@@ -34,7 +46,9 @@ def check(
         return namespace is None or (name or "").startswith(f"{namespace}/")
 
     found = [
-        f for f in all_findings(desired) if f.code not in ignored and (within(f.id) or within(f.service))
+        f
+        for f in all_findings(desired, node_ports)
+        if f.code not in ignored and (within(f.id) or within(f.service))
     ]
     services = sum(map(within, desired.model.store.services))
     context = desired.context
@@ -47,16 +61,31 @@ def check(
     return Check(context=context, services=services, findings=list(map(Problem.of, found)))
 
 
-def all_findings(desired: DesiredState) -> list[Finding]:
+def all_findings(desired: DesiredState, node_ports: range = NODE_PORTS) -> list[Finding]:
     model = _as_applied(desired)
     served = [s for _, s in sorted(model.store.services.items()) if not skip_reason(s, model.view)]
     found = [*model.findings(), *orphan_findings(model.store, served, desired.hidden)]
     found += map(unroutable, desired.bad_endpoints)
+    if desired.declared:
+        found += field_findings(model.store, desired.declared, node_ports)
+        # In a cluster, no-endpoints already says that a selector matches nothing.
+        wiring = wiring_findings(model.store, desired.declared)
+        found += [f for f in wiring if f.code != "selector-unmatched" or desired.context.source == "files"]
     explained = {f.service for f in found if f.severity == "error" and f.code.startswith(_CAUSES)}
     owners = {ip: service.id for service in desired.snapshot.services for ip in service.cluster_ips}
     for service in served:
         found += endpoint_findings(model, desired.context, service, owners, service.id in explained)
+    if desired.declared and desired.declared.kustomized:
+        found = [_unrendered(finding, desired.declared.kustomized) for finding in found]
     return sorted(dict.fromkeys(found), key=lambda f: (_ORDER[f.severity], f.id, f.code, f.cause))
+
+
+def _unrendered(finding: Finding, kustomized: Mapping[str, set[str]]) -> Finding:
+    field = _MENDED_BY.get(finding.code)
+    if field not in kustomized.get(os.path.dirname(finding.origin), ()):
+        return finding
+    fix = f"Check the output of `kustomize build`, as the kustomization beside it sets the {field}."
+    return replace(finding, severity="info", fix=fix)
 
 
 def _as_applied(desired: DesiredState) -> Model:

@@ -42,7 +42,7 @@ def read_stream(stream: BinaryIO, name: str, limit: int) -> bytes:
 
 class TextFile:
     def __init__(self, name: str, data: bytes) -> None:
-        self.name = name
+        self.name, self.size = name, len(data)
         try:
             text = data.decode(json.detect_encoding(data))
         except UnicodeDecodeError as error:

@@ -40,12 +40,23 @@ def manifests_in(paths: Sequence[str], skip: Skip, *, recursive: bool, strict: b
         if path == "-":
             if sys.stdin is None:
                 raise InputError("cannot read standard input: it is closed")
-            yield from _manifests(TextFile("<stdin>", read_stream(sys.stdin.buffer, "<stdin>", MAX_BYTES)))
+            yield from _named(
+                TextFile("<stdin>", read_stream(sys.stdin.buffer, "<stdin>", MAX_BYTES)), skip, strict
+            )
         elif os.path.isdir(path):
             for name in files_in(path, recursive, skip, skip_patches=not strict):
                 yield from _if_manifest(TextFile(name, read_file(name, MAX_BYTES)), skip, strict)
         else:
-            yield from _manifests(TextFile(path, read_file(path, MAX_BYTES)))
+            yield from _named(TextFile(path, read_file(path, MAX_BYTES)), skip, strict)
+
+
+def _named(source: TextFile, skip: Skip, strict: bool) -> Iterator[Manifest]:
+    manifest = None
+    for manifest in _manifests(source):
+        yield manifest
+    # A chart that renders nothing gives a blank line, and one that fails to render gives no byte at all.
+    if manifest is None and source.size and not strict:
+        skip(source.name, "it holds no object")
 
 
 def _if_manifest(source: TextFile, skip: Skip, strict: bool) -> Iterator[Manifest]:

@@ -1,0 +1,1 @@
+"""Whether each Service reaches the pods, and the ports, that it was meant for."""

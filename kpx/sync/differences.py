@@ -66,6 +66,7 @@ _TRAFFIC = (
     _Setting("iptables-masquerade-bit", "masquerade_bit", "the mark bit that the CNI must avoid", _always),
 )
 _NODE = (
+    _Setting("drop-out-of-window", "drop_out_of_window", "whether a stray reply can reset a connection"),
     _Setting("iptables-accept-rules", "accept_rules", "whether Service traffic passes an iptables firewall"),
     _Setting(
         "iptables-mark-masq-chain", "mark_masq_chain", "whether add-ons find KUBE-MARK-MASQ after a boot"

@@ -2,6 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kpx.config import load_settings
+from kpx.config.table import OPTIONS
 from kpx.dataplane.takeover.configuration import command_flags
 from kpx.kube.objects import Node
 from kpx.net import Cidr, parse_address
@@ -47,6 +48,15 @@ def test_following_the_advice_leaves_no_difference(theirs):
     for _ in range(2):  # a mode brings settings of its own
         ours += [flag for each in compare(theirs, ours) for flag in each.keep.split()]
     assert compare(theirs, ours) == []
+
+
+def test_every_boolean_setting_of_kube_proxy_that_traffic_can_see_is_compared():
+    unseen = {"bind-address-hard-fail"}
+    booleans = [o for o in OPTIONS if o.flag and o.field and not o.ignored and isinstance(o.default, bool)]
+    assert len(booleans) > 3
+    for option in (each for each in booleans if each.flag not in unseen):
+        mode = [f"--proxy-mode={option.modes[0]}"] if option.modes else []
+        assert compare([*mode, f"--{option.flag}={not option.default}"], mode), option.flag
 
 
 def test_losing_something_breaks_and_gaining_it_does_not():

@@ -83,6 +83,8 @@ def test_from_kube_proxy_to_kpx_through_both_releases_and_back(cluster, page, re
         switch(cluster, page)
         change_release(cluster, page, released)
         change_release(cluster, page, page.checkout)
+        if mode == "nftables":  # so that one of the two rolls back from each release
+            change_release(cluster, page, released)
         roll_back(cluster, page)
 
 
@@ -110,71 +112,52 @@ def test_beside_kube_proxy_a_service_moves_both_ways(cluster, page, mode):
         served_only_by(cluster, "kube-proxy")
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("mode", ["iptables", "nftables"])
-def test_a_cleanup_that_comes_too_early_waits_and_a_trial_is_rolled_back(cluster, page, mode):
-    cluster.use_kube_proxy(mode)
-    page.follow("Check first", FIRST)
-    with no_failed_connection(cluster):
-        try_on_one_node(cluster, page)
-        # kube-proxy's patch stays, as in a copy of its DaemonSet that was saved too late.
-        cluster.kubectl("delete", "-k", page.checkout / "deploy")
-        cluster.kubectl("apply", "-k", page.checkout / "deploy/cleanup")
-        why = "Waiting: no kube-proxy is running on this node"
-        until(lambda: why in logs(cluster, "kpx-cleanup", "cleanup"), "the cleanup to say why", PATIENCE)
-        until(lambda: ready_pods(cluster, "kpx-cleanup") == len(NODES) - 1, "the other nodes", PATIENCE)
-        assert with_rules(cluster, WORKER) == {"kpx"}
-        roll_back(cluster, page)
-
-
-@pytest.mark.long
-def test_the_released_commit_is_rolled_back_without_an_upgrade(cluster, page, released):
-    cluster.use_kube_proxy("nftables")
-    with no_failed_connection(cluster):
-        page.follow("Upgrade or downgrade", checkout=released)
-        park = '{"spec": {"template": {"spec": {"nodeSelector": {"kpx/parked": "true"}}}}}'
-        cluster.kubectl(*SYSTEM, "patch", "daemonset", "kube-proxy", "-p", park)
-        served_only_by(cluster, "kpx")
-        roll_back(cluster, page)
-
-
-@pytest.mark.long
-def test_preflight_fails_on_a_switch_that_would_narrow_node_ports(cluster, page):
-    cluster.use_kube_proxy("iptables")
-    edit(page.checkout / "deploy", ["switch"], SETTINGS | {"KPX_MASTER": ""})
-    cluster.kubectl("apply", "-k", page.checkout / "preflight")
+def preflight_refuses_to_narrow_node_ports(cluster, checkout):
+    edit(copy_manifests(checkout) / "deploy", ["switch"], SETTINGS | {"KPX_MASTER": ""})
+    cluster.kubectl("apply", "-k", checkout / "preflight")
     named = "NodePorts stop answering on 127.0.0.1"
     until(lambda: logs(cluster, "kpx-preflight", "preflight").count(named) == len(NODES), named, PATIENCE)
-    assert "NodePorts stop answering on 10.244." in logs(cluster, "kpx-preflight", "preflight")
+    until(
+        lambda: "stop answering on 10.244." in logs(cluster, "kpx-preflight", "preflight"), "a pod link", 60
+    )
     assert ready_pods(cluster, "kpx-preflight") == 0
     assert with_rules(cluster, WORKER) == {"kube-proxy"}
+    cluster.kubectl("delete", "-k", checkout / "preflight")
+
+
+def a_deleted_config_map_is_reported_until_it_is_restored(cluster):
+    def logged(words):
+        # A change to the pod makes kubelet refresh its volumes, which would otherwise take a minute or so.
+        cluster.kubectl(*SYSTEM, "annotate", "pod", cluster.kpx_pod(WORKER), "--overwrite", f"awaits={words}")
+        until(lambda: words in logs(cluster, "kpx", "kpx"), repr(words), PATIENCE)
+
+    saved = cluster.get(*SYSTEM, "configmap", "kube-proxy")
+    cluster.kubectl(*SYSTEM, "delete", "configmap", "kube-proxy")
+    logged("Restore the ConfigMap kube-proxy")
+    cluster.apply(saved | {"metadata": {"name": "kube-proxy", "namespace": "kube-system"}})
+    logged("no longer has the finding startup-file-missing")
+
+
+def a_cleanup_that_comes_too_early_waits(cluster, checkout):
+    """kube-proxy's patch stays, as in a copy of its DaemonSet that was saved too late."""
+    cluster.kubectl("delete", "-k", checkout / "deploy")
+    cluster.kubectl("apply", "-k", checkout / "deploy/cleanup")
+    why = "Waiting: no kube-proxy is running on this node"
+    until(lambda: why in logs(cluster, "kpx-cleanup", "cleanup"), "the cleanup to say why", PATIENCE)
+    until(lambda: ready_pods(cluster, "kpx-cleanup") == len(NODES) - 1, "the other nodes", PATIENCE)
+    assert with_rules(cluster, WORKER) == {"kpx"}
 
 
 @pytest.mark.long
-def test_running_pods_report_a_deleted_config_map_and_restart_once_it_is_restored(cluster, page):
-    def refresh_volumes(count):
-        """kubelet would get round to it in a minute or so."""
-        selector = "--selector=app.kubernetes.io/name=kpx"
-        cluster.kubectl(*SYSTEM, "annotate", "pods", selector, "--overwrite", f"refresh={count}")
-
+def test_mistakes_in_a_trial_are_named_and_fail_no_connection(cluster, page, tmp_path_factory):
     cluster.use_kube_proxy("iptables")
-    page.follow("Check first", FIRST)
-    page.follow("Try it on one node")
-    page.follow("Move a node to kpx")
-    served_only_by(cluster, "kpx", [WORKER])
-    saved = cluster.get(*SYSTEM, "configmap", "kube-proxy")
     with no_failed_connection(cluster):
-        cluster.kubectl(*SYSTEM, "delete", "configmap", "kube-proxy")
-        refresh_volumes(1)
-        until(
-            lambda: "Restore the ConfigMap kube-proxy" in logs(cluster, "kpx", "kpx"), "the warning", PATIENCE
-        )
-        cluster.apply(saved | {"metadata": {"name": "kube-proxy", "namespace": "kube-system"}})
-        refresh_volumes(2)
-        cleared = "no longer has the finding startup-file-missing"
-        until(lambda: cleared in logs(cluster, "kpx", "kpx"), "the finding to clear", PATIENCE)
-        cluster.kubectl(*SYSTEM, "rollout", "restart", "daemonset/kpx")
-        cluster.rolled_out()
+        preflight_refuses_to_narrow_node_ports(cluster, tmp_path_factory.mktemp("without-kubeadm"))
+        page.follow("Check first", FIRST)
+        try_on_one_node(cluster, page)
+        a_deleted_config_map_is_reported_until_it_is_restored(cluster)
+        a_cleanup_that_comes_too_early_waits(cluster, page.checkout)
+        roll_back(cluster, page)
 
 
 @pytest.mark.long

@@ -58,6 +58,7 @@ Code = Literal[
     "slice-service-unknown",
     "source-ranges-family",
     "source-ranges-proxy",
+    "startup-file-missing",
     "target-port-ignored",
     "target-port-protocol",
     "target-port-quoted",

@@ -72,7 +72,12 @@ PARTS = {"commands": commands, "kpx-flows": list_flows}
 
 def rows(asked: Result, listed: Result) -> Iterator[list[str]]:
     for name in _TIMED if "worst" in asked else ():
-        yield [f"`kpx {name}`", seconds(asked[name]), f"under {seconds(_TARGET)}", verdict(asked[name] < _TARGET)]
+        yield [
+            f"`kpx {name}`",
+            seconds(asked[name]),
+            f"under {seconds(_TARGET)}",
+            verdict(asked[name] < _TARGET),
+        ]
     if "worst" in asked:
         yield ["One update during `kpx list`, median", seconds(asked["seconds"]), "", ""]
         yield ["The slowest such update", seconds(asked["worst"]), "", ""]

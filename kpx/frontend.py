@@ -11,6 +11,7 @@ from kpx.net import ANY, PROTOCOL_NAMES, Cidr, Family, family_of, format_target,
 
 MAX_TARGETS = 32768  # in one pool
 LOCALHOST = bytes((127, 0, 0, 1))
+FALLBACK_SLOTS = 16
 
 
 class Key(NamedTuple):
@@ -77,6 +78,8 @@ class Frontend(Struct, frozen=True, gc=False):
     serving: tuple[bytes, ...] = ()  # UDP only: targets whose existing flows live on
     health_port: int = 0  # load balancer addresses only: the port that their health checks ask
     retry: bool = False  # TCP only: hide a refusal, so that the client's next SYN draws another endpoint
+    # For when kpx is dead: each pool's ejected targets, filling their share of FALLBACK_SLOTS.
+    fallback: tuple[tuple[bytes, ...], ...] = ()
 
     def balances_to(self, target: bytes) -> bool:
         """Whether one of its pools has the target."""

@@ -1,9 +1,11 @@
 """Which endpoints of one Service port, in one family, get traffic."""
 
 from collections.abc import Iterable, Sequence
+from copy import copy
+from itertools import cycle, islice, repeat
 from typing import Literal, NamedTuple
 
-from kpx.frontend import MAX_TARGETS, Pool
+from kpx.frontend import FALLBACK_SLOTS, MAX_TARGETS, Pool
 from kpx.kube.objects import Endpoint, ServicePort, Slice
 from kpx.plan.failing import DESCRIPTIONS, DOWN, NONE_FAILING, Failing, Fault
 from kpx.plan.node import NodeView
@@ -117,6 +119,18 @@ class Candidates:
         if backups:
             return [t for t in chosen if t not in backups] or chosen
         return chosen
+
+    def fallback(self, pool: Pool) -> tuple[bytes, ...]:
+        """The targets that only their ejection keeps from the pool, for their share of FALLBACK_SLOTS."""
+        if not self._faults:
+            return ()
+        unaware = copy(self)
+        unaware._faults = NONE_FAILING
+        whole, kept = unaware.pool(pool.scope), set(pool.targets)
+        weights = dict(zip(whole.targets, whole.weights or repeat(1), strict=False))
+        ejected = [target for target in whole.targets if target not in kept]
+        share = -(-FALLBACK_SLOTS * sum([weights[t] for t in ejected]) // (sum(weights.values()) or 1))
+        return tuple(islice(cycle(ejected), share))
 
     def serving(self) -> tuple[bytes, ...]:
         return tuple(sorted([t for t, e in self.endpoints.items() if e.ready or e.serving]))

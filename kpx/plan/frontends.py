@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
-from kpx.frontend import Frontend, Key, Kind, Pool, Scheduler
+from kpx.frontend import Frontend, Key, Kind, Scheduler
 from kpx.kube.objects import Service
 from kpx.net import ANY, TCP, Cidr, Family, family_of
 from kpx.plan import annotations, limits
@@ -37,11 +37,13 @@ def frontends_of(
     sources = _sources(service, cluster_ips, node, findings) if service.source_ranges else {}
     if len(wanted) > _FEW_FRONTENDS:
         spare = limits.MAX_SLOTS - sum([len(ranges or ()) for ranges in sources.values()])
+        _fit_endpoints(service, grouped, findings)
         scheduler = _fit_slots(service, wanted, groups, members, scheduler, spare, findings)
 
     frontends = []
     shared: dict[tuple[int, bytes], Pools] = {}
     retries = [_retries(group) for group in groups] if ejects else None
+    fallbacks = _fallbacks(groups) if ejects else None
     for key, kind, port in wanted:
         index, number = member = members[port]
         pools = groups[index].pools
@@ -65,6 +67,7 @@ def frontends_of(
                 serving=pools.serving,
                 health_port=service.health_port if balanced else 0,
                 retry=retries is not None and _scopes(service, kind) in retries[index],
+                fallback=fallbacks.get((index, _scopes(service, kind)), ()) if fallbacks else (),
             )
         )
     return tuple(frontends)
@@ -135,6 +138,33 @@ def _retries(group: Group) -> set[tuple[Scope, ...]]:
     return retried
 
 
+def _fallbacks(groups: list[Group]) -> dict[tuple[int, tuple[Scope, ...]], tuple[tuple[bytes, ...], ...]]:
+    """By group and `_scopes`."""
+    found: dict[tuple[int, tuple[Scope, ...]], tuple[tuple[bytes, ...], ...]] = {}
+    for index, group in enumerate(groups):
+        if group.number:  # a port with a failing endpoint shares with no other number
+            continue
+        cluster, local = (group.found.fallback(pool) for pool in (group.pools.cluster, group.pools.local))
+        if cluster or local:
+            found[index, ("cluster",)] = (cluster,)
+            found[index, ("local",)] = (local,)
+            found[index, ("local", "cluster")] = (local, cluster)
+    return found
+
+
+def _fit_endpoints(service: Service, grouped: Grouped, findings: list[Finding]) -> None:
+    """Ports with their own target port share no targets, so this is what planning them costs."""
+    groups, members, _ = grouped
+    sizes = [
+        max(len(g.pools.cluster.targets), len(g.pools.local.targets), len(g.pools.serving)) for g in groups
+    ]
+    if sum([sizes[index] for index, _ in members.values()]) > limits.MAX_PORT_ENDPOINTS:
+        for group in groups:
+            group.pools = group.pools.cut(limits.MAX_PORT_ENDPOINTS // len(members))
+        what, effect = "endpoints over all its ports", "some endpoints and weights are not used"
+        findings.append(limits.too_large(service, limits.MAX_PORT_ENDPOINTS, what, effect))
+
+
 def _fit_slots(
     service: Service,
     wanted: _Wanted,
@@ -151,10 +181,6 @@ def _fit_slots(
         for (index, kind), count in users.items()
         for scope in _scopes(service, kind)
     ]
-    # Each UDP port also lists its serving endpoints, where those differ from its pool.
-    for index, count in Counter([index for index, _ in members.values()]).items():
-        if (pools := groups[index].pools).serving and pools.serving is not pools.cluster.targets:
-            tables.append((Pool("cluster", pools.serving), count))
 
     def fits() -> bool:
         return sum([limits.slot_count(scheduler, pool) * count for pool, count in tables]) <= spare

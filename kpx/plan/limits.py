@@ -11,9 +11,10 @@ from kpx.frontend import MAX_TARGETS, Pool, Scheduler
 from kpx.kube.objects import Service, Slice
 from kpx.plan.findings import Finding, about
 
-MAX_FRONTENDS = 30_000
+MAX_FRONTENDS = 20_000
 MAX_SLOTS = 1_000_000
-MAX_SOURCE_RANGES = 20_000
+MAX_PORT_ENDPOINTS = 250_000  # each port's endpoints, added up
+MAX_SOURCE_RANGES = 10_000
 MAX_ENTRIES = 100_000  # the ports and endpoints in its slices
 MAX_FINDINGS = 100  # about its addresses, and about its slices: each is a log line and an Event
 _SLICE_ENTRIES = 10  # what a slice costs to plan even when it is empty

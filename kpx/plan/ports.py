@@ -25,19 +25,20 @@ class Pools(Struct, gc=False):
     cluster: Pool
     local: Pool  # the same as `cluster` when no policy is Local
     serving: tuple[bytes, ...]
+    addresses: list[list[bytes]] | None = None  # of those three, once `at` has needed them
 
     def at(self, number: bytes) -> "Pools":
         """The same endpoints on another port."""
-
-        def moved(pool: Pool) -> Pool:
-            return Pool(pool.scope, tuple([t[:-2] + number for t in pool.targets]), pool.weights)
-
-        cluster = moved(self.cluster)
+        if self.addresses is None:
+            lists = self.cluster.targets, self.local.targets, self.serving
+            self.addresses = [[target[:-2] for target in targets] for targets in lists]
+        of_cluster, of_local, of_serving = self.addresses
+        cluster = local = Pool("cluster", tuple([a + number for a in of_cluster]), self.cluster.weights)
+        if self.local is not self.cluster:
+            local = Pool("local", tuple([a + number for a in of_local]), self.local.weights)
         if self.serving is self.cluster.targets:
-            serving = cluster.targets
-        else:
-            serving = tuple([t[:-2] + number for t in self.serving]) if self.serving else ()
-        return Pools(cluster, cluster if self.local is self.cluster else moved(self.local), serving)
+            return Pools(cluster, local, cluster.targets)
+        return Pools(cluster, local, tuple([a + number for a in of_serving]) if of_serving else ())
 
     def cut(self, most: int) -> "Pools":
         """With at most so many slots in each pool."""

@@ -1,6 +1,7 @@
 """The desired state of the node, kept current by planning only the Services that changed."""
 
 import logging
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
@@ -148,15 +149,7 @@ class Model:
             self.plans[name] = new
         else:
             self.plans.pop(name, None)
-        claimed = self._claims
-        for frontend in old.frontends:
-            rest = claimed[key := frontend.key]
-            claimed[key] = tuple([f for f in rest if f.service != name]) if len(rest) > 1 else ()
-            keys.add(key)
-        for frontend in new.frontends:
-            key = frontend.key
-            claimed[key] = (*claimed.get(key, ()), frontend)
-            keys.add(key)
+        self._claim(name, old.frontends, new.frontends, keys)
         if old.ejects != new.ejects:
             self.ejecting ^= {name}
         if name in self.failing or name in self._endpoint_states:
@@ -164,6 +157,20 @@ class Model:
         if old.health != new.health:
             delta.health[name] = new.health
         self._note(name, new.findings, delta)
+
+    def _claim(self, name: str, old: Iterable[Frontend], new: Iterable[Frontend], keys: set[Key]) -> None:
+        claimed, fresh = self._claims, {frontend.key: frontend for frontend in new}
+        for frontend in old:
+            if (key := frontend.key) not in fresh:
+                claimed[key] = tuple([f for f in claimed[key] if f.service != name])
+                keys.add(key)
+        for key, frontend in fresh.items():
+            before = claimed.get(key)
+            if not before or (len(before) == 1 and before[0].service == name):
+                claimed[key] = (frontend,)
+            else:
+                claimed[key] = (*[f for f in before if f.service != name], frontend)
+        keys.update(fresh)
 
     def _follow_endpoints(self, name: str, plan: Plan, delta: Delta) -> None:
         failing = self.failing.get(name, NONE_FAILING) if name in self.plans else NONE_FAILING

@@ -64,8 +64,8 @@ def test_ports_that_share_work_get_what_each_would_get_alone(seed):
 
 
 def test_ten_thousand_ports_are_within_the_limits_and_their_frontends_share_pools():
-    plan = plan_service(service(10_000, external_ips=addresses(8, 2)), [part(10_000, 3)], NODE)
-    assert (len(plan.frontends), plan.findings) == (30_000, ())
+    plan = plan_service(service(10_000, external_ips=addresses(8, 1)), [part(10_000, 3)], NODE)
+    assert (len(plan.frontends), plan.findings) == (20_000, ())
     assert len({id(f.pool) for f in plan.frontends}) == 10_000
     assert all(f.pool.targets[2] == b"\n\0\0\3" + f.key.port.to_bytes(2) for f in plan.frontends)
 
@@ -74,7 +74,7 @@ def test_past_the_limit_on_frontends_the_cluster_ip_is_still_served():
     plan = plan_service(service(3000, external_ips=addresses(8, 3000)), [part(3000, 2)], NODE)
     assert len(plan.frontends) == limits.MAX_FRONTENDS
     assert sum(f.kind == Kind.ClusterIP and not f.reject for f in plan.frontends) == 3000
-    assert "30,000 frontends" in causes(plan)
+    assert "20,000 frontends" in causes(plan)
 
 
 def test_a_maglev_service_that_grows_past_the_limit_on_slots_keeps_every_endpoint():
@@ -86,12 +86,21 @@ def test_a_maglev_service_that_grows_past_the_limit_on_slots_keeps_every_endpoin
 
 
 @pytest.mark.parametrize("protocol", [TCP, UDP])
-def test_past_the_limit_on_slots_every_port_keeps_some_endpoints(protocol):
-    assert not plan_service(service(1000, protocol), [part(1000, 1000, protocol)], NODE).findings
-    plan = plan_service(service(1001, protocol), [part(1001, 1000, protocol)], NODE)
-    assert {len(f.pool.targets) for f in plan.frontends} == {999}
-    assert slots_of(plan) <= limits.MAX_SLOTS
-    assert "1,000,000 slots" in causes(plan)
+def test_past_the_limit_on_endpoints_every_port_keeps_some(protocol):
+    assert not plan_service(service(250, protocol), [part(250, 1000, protocol)], NODE).findings
+    plan = plan_service(service(251, protocol), [part(251, 1000, protocol)], NODE)
+    assert {len(f.pool.targets) for f in plan.frontends} == {996}
+    assert "250,000 endpoints" in causes(plan)
+
+
+def test_past_the_limit_on_slots_every_frontend_keeps_some_endpoints():
+    within, past = (
+        plan_service(service(10, external_ips=addresses(8, count)), [part(10, 1000)], NODE)
+        for count in (99, 100)
+    )
+    assert (slots_of(within), within.findings) == (limits.MAX_SLOTS, ())
+    assert {len(f.pool.targets) for f in past.frontends} == {990}
+    assert "1,000,000 slots" in causes(past)
 
 
 def test_source_ranges_count_once_and_those_past_their_limit_let_nobody_in():
@@ -102,7 +111,7 @@ def test_source_ranges_count_once_and_those_past_their_limit_let_nobody_in():
     assert len({id(f.sources) for f in within.frontends if f.sources}) == 1
     past = plan_service(replace(wanted, source_ranges=ranges), [part(1000, 2)], NODE)
     assert past.frontends == within.frontends
-    assert "20,000 source ranges" in causes(past)
+    assert "10,000 source ranges" in causes(past)
     other = plan_service(replace(wanted, source_ranges=ranges[1:]), [part(1000, 2)], NODE)
     assert other.frontends[-1] != within.frontends[-1]
 

@@ -162,3 +162,18 @@ def test_each_has_its_reason():
         "listed in kpx/drain",
         "a backup, and another endpoint is usable",
     ]
+
+
+@pytest.mark.parametrize(
+    ("slices", "faults", "expected"),
+    [
+        (THREE, {}, []),
+        (THREE, failing(1), [1] * 6),
+        (THREE, failing(1, 2, 3), []),
+        ([part(pod(1), weight="25"), part(pod(2), name="shop/web-2", weight="75")], failing(1), [1] * 4),
+        ([part(pod(1), pod(2)), standby(pod(9))], failing(1, 2), [1] * 8 + [2] * 8),
+    ],
+)
+def test_the_fallback_has_the_share_that_ejection_took_away(slices, faults, expected):
+    [frontend] = plan_service(EJECTING, slices, NODE, faults).frontends
+    assert [numbers(targets) for targets in frontend.fallback] == [expected] * bool(expected)

@@ -76,9 +76,10 @@ def _program(model: Model, source: Source, force: bool) -> None:
         differences = dataplane.compare(model.rules, model.frontends)
         refused = reconciler.commit().newly_refused
         dataplane.finish()
-    iptables.run(once=True)
-    _summarise([d for d in differences if d.key not in reconciler.statuses.refused], model)
-    flows.clean()
+        iptables.run(once=True)
+        _summarise([d for d in differences if d.key not in reconciler.statuses.refused], model)
+        flows.clean()
+        dataplane.finish()  # now it may forget the frontends that it removed
     if refused:
         raise KpxError(
             f"the kernel refused {some(f'Service {name} ({why})' for name, why in refused.items())}"

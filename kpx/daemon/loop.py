@@ -19,11 +19,12 @@ from kpx.plan.findings import Finding
 from kpx.plan.node import Host, health_check_addresses
 from kpx.serve import Health, Metrics, Server
 from kpx.sync.model import Model
+from kpx.sync.monitor import Verdicts
 from kpx.sync.reconciler import Reconciler, Synced
 
 _TURN = 0.05  # seconds that one sync should take before new input is read
 
-Input = Listed | Changed | Host | tuple[Finding, ...] | BaseException
+Input = Listed | Changed | Host | Verdicts | tuple[Finding, ...] | BaseException
 
 
 class Loop:
@@ -81,6 +82,10 @@ class Loop:
         if isinstance(item, BaseException):
             raise item
         self._schedule.changed()
+        if isinstance(item, Verdicts):
+            for service, failing in item.by_service.items():
+                self._model.set_failing(service, failing)
+            return
         if isinstance(item, Host):
             self._model.host = item
             return

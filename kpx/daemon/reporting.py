@@ -12,13 +12,14 @@ from kpx.daemon.history import History
 from kpx.frontend import Kind
 from kpx.kube.events import EventWriter
 from kpx.kube.objects import Changed, Listed, Slice
-from kpx.net import Family
+from kpx.net import Family, format_target
+from kpx.plan.failing import DESCRIPTIONS, Fault
 from kpx.plan.findings import Finding
 from kpx.query.protocol import Watch
 from kpx.serve import Metrics
-from kpx.sync.model import Delta, Model
+from kpx.sync.model import Delta, EndpointChange, Model
 from kpx.sync.reconciler import Synced
-from kpx.text import plural
+from kpx.text import plural, some
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ class Reporter:
         self.history.note("started", detail=f"kpx {__version__}, in {model.settings.mode} mode")
         self._triggers: dict[str, tuple[float, Family]] = {}  # by slice: the oldest change not yet committed
         metrics.findings = lambda: Counter((f.code, f.severity) for f in model.findings())
+        metrics.failing_endpoints = model.failing_counts
         metrics.no_local_endpoints = self._no_local_endpoints
 
     def arriving(self, event: Listed | Changed) -> None:
@@ -111,6 +113,7 @@ class Reporter:
                 self._metrics.programmed(now - moment, family)
 
     def findings(self, delta: Delta) -> None:
+        _log_endpoints(delta.endpoints)
         for finding in delta.cleared:
             log.info("%s %s no longer has the finding %s", finding.kind, finding.id, finding.code)
             self.history.note("finding-cleared", finding.service or "", f"{finding.code}: {finding.cause}")
@@ -130,6 +133,22 @@ class Reporter:
             if f.pool.scope == "local" and not f.pool.targets and not f.reject
         }
         return Counter(port[:2] for port in ports)
+
+
+def _log_endpoints(changes: list[EndpointChange]) -> None:
+    """One line for the endpoints of a Service that share a fate."""
+    alike: dict[tuple[str, str, Fault | None], list[bytes]] = {}
+    for change in changes:
+        alike.setdefault((change.service, change.state, change.fault), []).append(change.target)
+    for (service, state, fault), targets in alike.items():
+        subject = (
+            f"{'endpoint' if len(targets) == 1 else 'each of'} {some(map(format_target, sorted(targets)))}"
+        )
+        if fault is None:
+            log.info("Service %s: %s works again", service, subject)
+        else:
+            fate = "is ejected" if state == "ejected" else "still gets connections"
+            log.warning("Service %s: %s %s, and %s", service, subject, DESCRIPTIONS[fault], fate)
 
 
 def _event(finding: Finding) -> tuple[str, str]:

@@ -6,7 +6,7 @@ from itertools import filterfalse
 
 from kpx.config.settings import Settings
 from kpx.dataplane.addresses import ipvs_link
-from kpx.dataplane.interface import Dataplane, Installed, Source
+from kpx.dataplane.interface import Dataplane, Installed, Sightings, Source
 from kpx.dataplane.iptables.cleanup import remove_iptables
 from kpx.dataplane.iptables.localnet import Localnet, remove_localnet
 from kpx.dataplane.nftables import library, trial
@@ -15,10 +15,11 @@ from kpx.dataplane.nftables.kernel import Kernel
 from kpx.dataplane.nftables.layout import IP, IPVS_TABLE, TABLE, versioned
 from kpx.dataplane.nftables.marker import node_marker, read_marker
 from kpx.dataplane.nftables.messages import Table
+from kpx.dataplane.nftables.sightings import SetSightings
 from kpx.dataplane.nftables.staging import delete_tables
 from kpx.errors import KpxError
 from kpx.frontend import IPVS_SCHEDULERS, Frontend, NodeRules
-from kpx.net import FAMILIES
+from kpx.net import FAMILIES, Family
 
 
 def for_reading(settings: Settings, source: Source = "cluster") -> Dataplane:
@@ -42,6 +43,10 @@ def for_writing(settings: Settings, source: Source) -> Dataplane:
     with closing(dataplane):
         dataplane.check()
     return dataplane
+
+
+def sightings(families: tuple[Family, ...]) -> Sightings:
+    return SetSightings(families)
 
 
 def last_api_servers() -> list[bytes]:

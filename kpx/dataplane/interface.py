@@ -1,7 +1,7 @@
 """What every back end offers."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from msgspec import Struct
 
@@ -67,6 +67,12 @@ class Dataplane(Protocol):
         The next `apply` repairs the drift.
         """
 
+    def flows_ended(self, keys: Iterable[Key]) -> None:
+        """These removed UDP frontends have no flows left. Until then, a reload counts them as inherited.
+
+        Safe to call from another thread.
+        """
+
     def finish(self) -> None:
         """Complete the upkeep that a one-off run would otherwise leave undone."""
 
@@ -93,3 +99,21 @@ class Dataplane(Protocol):
 
     def target_traffic(self, rules: NodeRules, frontend: Frontend) -> dict[bytes, TargetTraffic]:
         """The kernel's counters for each target; empty where it keeps none."""
+
+
+class Sighting(NamedTuple):
+    aim: Key  # what the client connected to
+    target: bytes
+
+
+class Sightings(Protocol):
+    """What the rules see of TCP handshakes, on either back end. For one thread."""
+
+    def read(self, now: float) -> list[Sighting]:
+        """The handshakes that have failed in the last second or two."""
+
+    def is_answering(self, sighting: Sighting) -> bool:
+        """Whether the endpoint has answered a client of that frontend in the last half second."""
+
+    def beat(self) -> None:
+        """Tell the rules that the daemon is alive. They hide refusals only for a second after this."""

@@ -61,6 +61,7 @@ class _Due:
 
 class FlowCleaner:
     def __init__(self, on_sweep: Callable[[Family, int, float], None] | None = None) -> None:
+        self.on_ended: Callable[[list[Key]], None] = lambda _: None  # removed UDP frontends, once swept
         self._on_sweep = on_sweep
         self._live: dict[Key, Frontend] = {}
         self._node: frozenset[bytes] = frozenset()
@@ -82,6 +83,7 @@ class FlowCleaner:
             if key in self._handed_over:
                 self._handed_over.remove(key)
                 if not frontend:
+                    self.on_ended([key])
                     continue
             if not (old and frontend) or _lost_a_target(old, frontend):
                 due.append(key)
@@ -105,7 +107,10 @@ class FlowCleaner:
         with self._flows.taken() as due:
             for family, keys in due.items():
                 began = time.monotonic()
+                gone = [key for key in keys if key not in self._live]
                 deleted = sweep(family, keys, self._live, self._node)
+                if gone:
+                    self.on_ended(gone)
                 if self._on_sweep:
                     self._on_sweep(family, deleted, time.monotonic() - began)
 

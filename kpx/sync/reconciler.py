@@ -27,6 +27,7 @@ class Reconciler:
         self.statuses = Statuses()
         self.on_health: Callable[[Mapping[str, HealthCheck | None]], None] = lambda _: None  # each commit
         self._model, self._dataplane, self._flows = model, dataplane, flows
+        flows.on_ended = lambda keys: dataplane.flows_ended(keys)
         self._health: dict[str, HealthCheck | None] = {}
         self._node_ports: tuple[bytes, ...] = ()
 

@@ -51,6 +51,9 @@ class Ipvs:
         drift, own = self._nftables.tend(), self._programmer.tend() if self._programmer else None
         return drift or own
 
+    def flows_ended(self, keys: Iterable[Key]) -> None:
+        self._nftables.flows_ended(keys)
+
     def finish(self) -> None:
         self._nftables.finish()
         if self._programmer:

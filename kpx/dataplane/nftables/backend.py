@@ -1,6 +1,7 @@
 """The nftables back end: decides between an update and a full load."""
 
 import errno
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
@@ -9,7 +10,7 @@ from typing import NamedTuple
 from kpx.dataplane import slots
 from kpx.dataplane.interface import Changes, Difference, Outcome, Source, TargetTraffic
 from kpx.dataplane.netlink import NetlinkError
-from kpx.dataplane.nftables import load
+from kpx.dataplane.nftables import load, removed
 from kpx.dataplane.nftables.compare import compare_table
 from kpx.dataplane.nftables.counters import frontend_counts, target_counts
 from kpx.dataplane.nftables.drift import Drift
@@ -22,7 +23,7 @@ from kpx.dataplane.nftables.precedence import Precedence
 from kpx.dataplane.nftables.render import render
 from kpx.dataplane.nftables.skeleton import Skeleton
 from kpx.dataplane.nftables.staging import hook_up
-from kpx.dataplane.nftables.writer import Writer
+from kpx.dataplane.nftables.writer import Writer, commit_in_parts
 from kpx.dataplane.totals import Totals, service_port
 from kpx.frontend import Frontend, Key, NodeRules, Pool, Traffic
 from kpx.net import Family
@@ -58,6 +59,7 @@ class Nftables:
         self._live: _Live | None = None
         self._stale = True  # the next `apply` is a full load
         self._totals: Totals[tuple[int, Key]] = Totals()
+        self._swept: deque[Key] = deque()
 
     @cached_property
     def kernel(self) -> Kernel:
@@ -122,11 +124,20 @@ class Nftables:
             drift = live.drift.look()
             if not drift:
                 live.writer.sweep()
+                self._erase_swept(live)
                 self._follow_kube_proxy(live)
         except NetlinkError as error:
             drift = f"table {TABLE} could not be tidied ({error.reason})"
         self._stale = drift is not None
         return drift
+
+    def flows_ended(self, keys: Iterable[Key]) -> None:
+        self._swept.extend(keys)
+
+    def _erase_swept(self, live: _Live) -> None:
+        swept = {self._swept.popleft() for _ in range(len(self._swept))}
+        keys = [key for key in swept if key.family in live.digests]
+        commit_in_parts(self.kernel, list(removed.erase(keys, live.writer.generation.number)))
 
     def _follow_kube_proxy(self, live: _Live) -> None:
         for family in live.digests if self._precedence.is_due() else ():
@@ -139,6 +150,7 @@ class Nftables:
     def finish(self) -> None:
         if self._live:
             with suppress(NetlinkError):  # what is left does no harm, and the next load deletes it
+                self._erase_swept(self._live)
                 self._live.writer.sweep(everything=True)
                 self._live.writer.delete_chains(patience=(0.05, 0.2, 1))
 

@@ -120,7 +120,7 @@ def _node_details(reader: Reader, rules: NodeRules) -> Iterator[str]:
 def _unneeded(reader: BulkReader, needed: set[Element], reported: set[bytes]) -> Iterator[str]:
     """Not those at an address whose frontend already has a difference."""
     family = reader.table.family
-    for name in ("cluster-ips", "health-ports"):
+    for name in ("cluster-ips", "health-ports", "addr-retry", "port-retry"):
         for element in sorted({Element(name, key) for key in reader.values(name)} - needed):
             if element.key[: 4 if family == 4 else 16] not in reported:
                 yield f"{name} should not have {format_key(family, element)}"

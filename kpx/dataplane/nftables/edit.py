@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from kpx.dataplane.nftables import messages, pins
+from kpx.dataplane.nftables import messages, pins, removed
 from kpx.dataplane.nftables.chains import Chain
 from kpx.dataplane.nftables.entry import Entry, Slots
 from kpx.dataplane.nftables.generation import Generation, Placed
@@ -191,6 +191,8 @@ class Edit:
                 yield from Table(family, TABLE).elements(
                     kind, versioned(name, self._generation.number), packed
                 )
+        gone = [key for key, placed in self._placed.items() if not placed]
+        yield from removed.note(gone, self._generation.number)
 
     def _committed(self) -> None:
         generation = self._generation

@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 from kpx.dataplane import slots
-from kpx.dataplane.nftables import layout
+from kpx.dataplane.nftables import handshakes, layout
 from kpx.dataplane.nftables.layout import Element, pack_target
 from kpx.dataplane.nftables.messages import Interval
 from kpx.frontend import Frontend, Key, Kind, NodeRules, Pool, Scheduler
@@ -111,6 +111,8 @@ def describe(frontend: Frontend) -> Entry:
         flags |= layout.SPLIT
     delegated = isinstance(frontend, Delegated) and bool(frontend.pool.targets)
     main = None if delegated else _slots(frontend.scheduler, frontend.pool)
+    if delegated or frontend.retry or frontend.fallback:
+        shared += handshakes.elements(frontend, delegated)
     flags |= layout.IPVS * delegated | min(frontend.affinity, _LONGEST_AFFINITY) << layout.AFFINITY_SHIFT
     pools = main, _slots(frontend.scheduler, frontend.inside_pool)
     return Entry(

@@ -39,6 +39,8 @@ BASE_CHAINS = {
     "filter-prerouting": Hook("filter", "prerouting", -90, "arrived"),  # after every DNAT
     "filter-forward": Hook("filter", "forward", 0, "forwarded"),
     "filter-output": Hook("filter", "output", 0, "sent"),
+    # After DNAT, and before any firewall can drop the packet.
+    "watch-output": Hook("filter", "output", -90, "watch-sent"),
 }
 # Empty, unless kube-proxy's rules are on the node and would otherwise come first.
 EARLY_CHAINS = {
@@ -109,6 +111,10 @@ def _shapes() -> dict[str, Shape]:
     for match, key in KEY_FIELDS.items():
         numbered = f"{match}-frontends", f"{match}-affinity", filter_map(match, 0), filter_map(match, 1)
         shapes |= dict.fromkeys(numbered, Shape(key, "number"))
+        plain = (f"{match}-{role}" for role in ("retry", "delegated", "removed"))
+        shapes |= dict.fromkeys(plain, Shape(key))
+        shapes[f"{match}-fallback-addresses"] = Shape((*key, "number"), "address")
+        shapes[f"{match}-fallback-ports"] = Shape((*key, "number"), "port")
         shapes[f"{match}-counted"] = Shape(key, counted=True)
         shapes[f"{match}-counted-endpoints"] = Shape((*key, "address", "port"), counted=True)
     for (match, _, _), maps in POOL_MAPS.items():

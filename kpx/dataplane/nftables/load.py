@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from kpx.dataplane.interface import Outcome, Refusal
 from kpx.dataplane.netlink import NetlinkError
-from kpx.dataplane.nftables import pins
+from kpx.dataplane.nftables import pins, removed
 from kpx.dataplane.nftables.entry import Entry, describe, label
 from kpx.dataplane.nftables.generation import Generation
 from kpx.dataplane.nftables.kernel import Kernel
@@ -17,7 +17,7 @@ from kpx.dataplane.nftables.messages import Table
 from kpx.dataplane.nftables.reader import Reader, stored_frontends
 from kpx.dataplane.nftables.skeleton import Skeleton
 from kpx.dataplane.nftables.staging import Staging
-from kpx.dataplane.nftables.writer import Writer
+from kpx.dataplane.nftables.writer import Writer, commit_in_parts
 from kpx.frontend import Frontend, Key, NodeRules
 from kpx.net import FAMILIES, Family
 
@@ -71,6 +71,9 @@ def load(
             if k not in generation.placed and k.family in skeletons
         }
     )
+    former = inherited.keys() | removed.read(kernel)
+    gone = [key for key in former - generation.placed.keys() if key.family in skeletons]
+    commit_in_parts(kernel, list(removed.note(gone, generation.number)))
     migrations = [
         pins.Migration(kernel, table, found.sets, frontends.values())
         for table, found in staging.old.items()
@@ -84,7 +87,7 @@ def load(
     for migration in migrations:
         migration.copy()
     generation.emptied.update(staging.discard_old())
-    return writer, Outcome(refused, reloaded=True, inherited=set(inherited))
+    return writer, Outcome(refused, reloaded=True, inherited=former)
 
 
 def _remembered(previous: Generation, service: str) -> Kept:

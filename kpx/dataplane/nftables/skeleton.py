@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from ipaddress import ip_address
 
 from kpx.dataplane import masquerade
-from kpx.dataplane.nftables import layout
+from kpx.dataplane.nftables import handshakes, layout
 from kpx.dataplane.nftables.layout import (
     BANKS,
     CONNECTIONS,
@@ -57,6 +57,8 @@ class Skeleton:
         self._ip = IP[family]
         self._mark = f"meta mark set meta mark | {1 << rules.masquerade_bit:#x}"
         self.chains = self._hooked() | self._after_dnat() | self._out_of_window()
+        for name, own in handshakes.chains(family, ipvs).items():
+            self.chains[name] = [*self.chains.get(name, ()), *own]
         for match in MATCHES:
             self.chains[match] = [f"{_has(layout.SECOND_BANK)} goto {match}-b~", f"goto {match}-a~"]
             for bank in (0, 1):
@@ -71,6 +73,7 @@ class Skeleton:
         yield f"table {self._ip} {TABLE} {{"
         for name, shape in SETS.items():
             yield f"\t{'map' if shape.value else 'set'} {name}~ {{ {self._declare(shape)}; }}"
+        yield from (f"\t{line}" for line in handshakes.declarations(self._family))
         # The default timeout is for rules that an administrator restored: nft lists them without theirs.
         pins = self._declare(Shape(("number", "address"), "number"))
         yield f"\tmap {PINS} {{ {pins}; size {MAX_PINS}; flags dynamic,timeout; timeout 3h; }}"
@@ -249,7 +252,12 @@ class Skeleton:
         }
         if self._ipvs:
             counted = [f"{self._key(match)} @{match}-counted~"] * self._rules.count_traffic
-            chains[f"{name}-ipvs"] = [self._filter(match, bank), *counted, f"{_NUMBER} set 0 accept"]
+            chains[f"{name}-ipvs"] = [
+                self._filter(match, bank),
+                *counted,
+                handshakes.fall_back(self._family, match, 0),
+                f"{_NUMBER} set 0 accept",
+            ]
         return chains
 
     def _filter(self, match: Match, bank: int) -> str:
@@ -267,6 +275,7 @@ class Skeleton:
                 self._filter(match, bank),
                 *[f"{selector} {key} @{match}-counted~"] * self._rules.count_traffic,
                 f"{port_id} {pin} jump {name}-pinned~",
+                handshakes.fall_back(self._family, match, role),
                 f"{selector} {_NUMBER} vmap @{SELECTORS}~",
                 dnat,
                 dnat,

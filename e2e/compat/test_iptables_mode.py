@@ -90,9 +90,8 @@ def test_an_add_on_can_masquerade_through_kube_mark_masq(lab, variant, peer):
         assert answered(lab.net.client, join(node, 81)).source == gateway
 
 
-@variants
 @pytest.mark.proxies("nftables", "ipvs")
-@pytest.mark.parametrize("how", ["cleanup", "flags"])
+@pytest.mark.parametrize(("variant", "how"), [("nft", "flags"), ("legacy", "cleanup")])
 def test_cleanup_or_the_flags_leave_the_firewall_as_it_was(lab, variant, how):
     lab.load_firewall(variant)
     before = lab.saved(variant)

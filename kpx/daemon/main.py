@@ -52,7 +52,7 @@ def run(settings: Settings, credentials: Credentials) -> None:
             )
 
         addresses = AddressWatch()  # before the first look, so that no change falls in between
-        model = Model(settings, Store(), local_host())
+        model = Model(settings, Store(), local_host(settings=settings))
         model.expects_node = True
         health, metrics = Health(settings.sync_period), Metrics()
         server, events = Server(settings, health, metrics), EventWriter(client, settings.node_name)
@@ -77,7 +77,7 @@ def run(settings: Settings, credentials: Credentials) -> None:
         def follow_addresses() -> None:
             while True:
                 addresses.wait()
-                loop.post(local_host())
+                loop.post(local_host(settings=settings))
 
         threads = Supervisor(loop.post)
         server.listen()  # here, because the threads run in any order

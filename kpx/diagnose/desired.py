@@ -75,7 +75,7 @@ class DesiredState(Struct):
 
     @classmethod
     def of(cls, inputs: Inputs, snapshot: Snapshot, api_servers: tuple[bytes, ...] = ()) -> "DesiredState":
-        node, here = snapshot.node, local_host(api_servers)
+        node, here = snapshot.node, local_host(api_servers, inputs.settings if inputs.on_node else None)
         on_node = inputs.on_node or bool(
             node and (here.addresses or frozenset()).intersection(node.addresses)
         )

@@ -1,13 +1,12 @@
 """One of the four iptables on a node: legacy or nft, for IPv4 or IPv6. Its own programs read and write it."""
 
 import os
-import socket
-from pathlib import Path
+from contextlib import suppress
 
 from kpx.dataplane.chain_state import chain_state
+from kpx.dataplane.iptables import legacy
 from kpx.dataplane.iptables.programs import find_program, run_program
 from kpx.dataplane.iptables.rules import HOOKS, MARK_MASQ
-from kpx.dataplane.netlink import ADDRESS_FAMILY
 from kpx.dataplane.nftables.kernel import Kernel
 from kpx.dataplane.nftables.messages import Table
 from kpx.dataplane.takeover.chains import TABLES, Contents
@@ -15,9 +14,7 @@ from kpx.dataplane.takeover.legacy import parse
 from kpx.errors import KpxError
 from kpx.net import FAMILIES, Family
 
-_STEMS: dict[Family, str] = {4: "ip", 6: "ip6"}
 _WAIT = "--wait=30"  # seconds for the lock that the legacy programs share
-_GET_INFO, _INFO_SIZE = 64, 84  # IPT_SO_GET_INFO and struct ipt_getinfo, which IPv6 shares
 _OUR_CHAINS = {"filter": tuple(HOOKS), "nat": (MARK_MASQ,)}
 
 
@@ -26,7 +23,7 @@ class Variant:
 
     def __init__(self, family: Family, kernel: Kernel) -> None:
         self.family, self._kernel = family, kernel
-        self.name = f"{_STEMS[family]}tables-{self.kind}"
+        self.name = f"{legacy.STEMS[family]}tables-{self.kind}"
 
     def tables(self) -> list[str]:
         """Those that exist. Running a program on another may create it."""
@@ -41,7 +38,7 @@ class Variant:
 
     def is_default(self) -> bool:
         """Whether plain `iptables` means this one."""
-        program = find_program(f"{_STEMS[self.family]}tables")
+        program = find_program(f"{legacy.STEMS[self.family]}tables")
         return program is not None and f"-{self.kind}" in os.path.basename(os.path.realpath(program))
 
     def read(self, table: str) -> Contents:
@@ -86,23 +83,14 @@ class Legacy(Variant):
     kind = "legacy"
 
     def tables(self) -> list[str]:
-        try:
-            present = Path(f"/proc/net/{_STEMS[self.family]}_tables_names").read_text().split()
-        except OSError:
-            return []
-        return [name for name in TABLES if name in present]
+        return [name for name in legacy.table_names(self.family) if name in TABLES]
 
     def fingerprint(self, table: str) -> object:
         """The table's size, its number of rules, and where each built-in chain starts."""
-        if table not in self.tables():
-            return None
-        import ctypes  # Python's getsockopt cannot pass the table's name in
-
-        info, size = ctypes.create_string_buffer(table.encode(), _INFO_SIZE), ctypes.c_uint(_INFO_SIZE)
-        level = socket.IPPROTO_IP if self.family == 4 else socket.IPPROTO_IPV6
-        with socket.socket(ADDRESS_FAMILY[self.family], socket.SOCK_DGRAM) as sock:
-            ctypes.CDLL(None).getsockopt(sock.fileno(), level, _GET_INFO, info, ctypes.byref(size))
-        return info.raw
+        if table in self.tables():
+            with suppress(OSError):  # then its programs fail too, and say why
+                return legacy.ask(self.family, legacy.GET_INFO, table.encode(), legacy.INFO_SIZE)
+        return None
 
     def may_have_ours(self, table: str) -> bool:
         return table in self.tables() and find_program(self.name) is not None

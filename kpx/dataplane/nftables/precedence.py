@@ -4,12 +4,11 @@ Add-ons and hostPorts count on coming before the proxy, so kpx normally runs aft
 rules are on the node it must run before those instead, because they go stale as soon as kube-proxy stops.
 """
 
-import socket
 import struct
 import time
 from contextlib import suppress
-from pathlib import Path
 
+from kpx.dataplane.iptables import legacy
 from kpx.dataplane.nftables.kernel import Kernel
 from kpx.dataplane.nftables.messages import Table
 from kpx.net import Family
@@ -17,23 +16,8 @@ from kpx.net import Family
 _NAT_CHAINS = ("KUBE-NODEPORTS", "KUBE-NODE-PORT")  # one of these is always there, in iptables and IPVS mode
 _LOOK_SECONDS = 1
 # <linux/netfilter_ipv4/ip_tables.h>, and the same for IPv6
-_GET_INFO, _GET_ENTRIES, _INFO, _ENTRIES = 64, 65, struct.Struct("=32s48xI"), struct.Struct("=32sI4x")
-_LEGACY = {4: ("ip", socket.AF_INET, socket.IPPROTO_IP), 6: ("ip6", socket.AF_INET6, socket.IPPROTO_IPV6)}
+_INFO, _ENTRIES = struct.Struct("=32s48xI"), struct.Struct("=32sI4x")
 _SMALL_TABLE = 1 << 20
-
-
-def _legacy_option(family: Family, option: int, request: bytes, size: int) -> bytes:
-    """Python's getsockopt cannot send a request, and running iptables would fork every second."""
-    import ctypes
-
-    _, domain, level = _LEGACY[family]
-    buffer, length = ctypes.create_string_buffer(request, size), ctypes.c_uint(size)
-    with socket.socket(domain, socket.SOCK_DGRAM) as link:
-        if ctypes.CDLL(None, use_errno=True).getsockopt(
-            link.fileno(), level, option, buffer, ctypes.byref(length)
-        ):
-            raise OSError(ctypes.get_errno(), "cannot read iptables-legacy's nat table")
-    return buffer.raw
 
 
 class Precedence:
@@ -61,13 +45,12 @@ class Precedence:
     def _in_legacy(self, family: Family) -> bool:
         known_size, found = self._legacy.get(family, (0, False))
         with suppress(OSError):  # no such table, or it is being replaced: the last verdict stands
-            # Asking for a table that does not exist would create it.
-            if "nat" in Path(f"/proc/thread-self/net/{_LEGACY[family][0]}_tables_names").read_text().split():
-                _, size = _INFO.unpack(_legacy_option(family, _GET_INFO, b"nat", _INFO.size))
+            if "nat" in legacy.table_names(family):
+                _, size = _INFO.unpack(legacy.ask(family, legacy.GET_INFO, b"nat", _INFO.size))
                 # A running kube-proxy's table changes all the time, and can be hundreds of megabytes.
                 if size != known_size and not (found and size > max(known_size // 2, _SMALL_TABLE)):
-                    table = _legacy_option(
-                        family, _GET_ENTRIES, _ENTRIES.pack(b"nat", size), _ENTRIES.size + size
+                    table = legacy.ask(
+                        family, legacy.GET_ENTRIES, _ENTRIES.pack(b"nat", size), _ENTRIES.size + size
                     )
                     found = any(name.encode() + b"\0" in table for name in _NAT_CHAINS)
                     self._legacy[family] = size, found

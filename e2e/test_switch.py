@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 import tempfile
 from contextlib import ExitStack, contextmanager
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from e2e.lab.addresses import NODE, POD_GATEWAY, both, join, twin
+from e2e.lab.api import URL
 from e2e.lab.cluster import Cluster
 from e2e.lab.network import Network
 from e2e.lab.objects import endpoint_slice, service
@@ -309,6 +311,21 @@ def test_preflight_reads_the_config_file_of_a_kube_proxy_that_serves_no_metrics(
     assert results["switch"]["remedy"].startswith(f"Give {REMOVE}")
     assert lab.preflight(f"--config={path}", REMOVE)[0] == 0
     assert "port 10256" in str(lab.preflight("--service-proxy-name=kpx", "--metrics-bind-address=:1")[1])
+
+
+def test_a_kubeconfig_that_has_gone_is_reported_while_kpx_still_runs(lab, tmp_path):
+    def reported():
+        return 'code="startup-file-missing"' in lab.node.get("127.0.0.1:10249", "/metrics").text
+
+    kubeconfig = tmp_path / "kubeconfig.conf"
+    shutil.copy(lab.cluster.kubeconfig, kubeconfig)
+    kpx = lab.kpx(f"--kubeconfig={kubeconfig}")
+    kubeconfig.unlink()
+    logged(kpx, f"{kubeconfig} has gone. kpx still runs, but its next start on this node will fail")
+    assert f"{URL}, as --master" in kpx.logs()
+    assert reported()
+    shutil.copy(lab.cluster.kubeconfig, kubeconfig)
+    logged(kpx, "no longer has the finding startup-file-missing")
 
 
 def test_nothing_is_removed_before_the_first_sync(lab):

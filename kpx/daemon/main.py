@@ -11,6 +11,7 @@ from kpx.daemon.answers import Answers
 from kpx.daemon.listener import serve_questions
 from kpx.daemon.loop import Loop
 from kpx.daemon.reporting import Reporter
+from kpx.daemon.startup_files import StartupFiles
 from kpx.daemon.summary import summarize
 from kpx.daemon.switching import name_differences, take_over
 from kpx.daemon.threads import Supervisor
@@ -90,6 +91,8 @@ def run(settings: Settings, credentials: Credentials) -> None:
         threads.start("conntrack cleaner", flows.run)
         threads.start("handshake cleaner", flows.run_handshakes)
         threads.start("Event writer", events.run)
+        files = StartupFiles(settings, str(client.url))
+        threads.start("start-up file watch", partial(files.run, loop.post), finite=True)
         loop.on_live = partial(threads.start, "takeover", partial(take_over, settings), finite=True)
         name_differences(settings, model.host)
         tune_node(settings)

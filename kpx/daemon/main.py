@@ -31,6 +31,7 @@ from kpx.serve import Health, Metrics, Server
 from kpx.sync.flows import FlowCleaner
 from kpx.sync.host import local_host
 from kpx.sync.model import Model
+from kpx.sync.monitor import EndpointMonitor
 from kpx.sync.reconciler import Reconciler
 from kpx.sync.store import Store
 
@@ -90,6 +91,7 @@ def run(settings: Settings, credentials: Credentials) -> None:
         threads.start("address watch", follow_addresses)
         threads.start("conntrack cleaner", flows.run)
         threads.start("handshake cleaner", flows.run_handshakes)
+        threads.start("endpoint monitor", EndpointMonitor(model, loop.post, metrics.endpoint_probed).run)
         threads.start("Event writer", events.run)
         files = StartupFiles(settings, str(client.url))
         threads.start("start-up file watch", partial(files.run, loop.post), finite=True)

@@ -17,6 +17,8 @@ PYTEST := pytest -q --timeout 900 $(ARGS)
 demo:
 	@scripts/setup demo
 	@$(SEALED) python -m e2e.demo
+	@scripts/setup demo-ejection
+	@$(SEALED) python -m e2e.demo_ejection
 
 setup:
 	@scripts/setup test

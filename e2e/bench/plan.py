@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from e2e.bench import api, bulk, changes, cliffs, parts, stress
+from e2e.bench import api, bulk, changes, cliffs, endpoints, parts, stress
 from e2e.bench.trial import PROXIES, Effort, Trial
 
 # In the order they run. A restart is late, since a capped one leaves no proxy to go on with.
@@ -24,6 +24,7 @@ PARTS: dict[str, Callable[[Trial], parts.Result]] = {
     "pins": stress.pins,
     **api.PARTS,
     **cliffs.PARTS,
+    **endpoints.PARTS,
 }
 CONNECT = "connect"
 NO_PROXY = "api-server"  # whose result the bare watch is
@@ -82,6 +83,8 @@ def _everything(profile: Profile) -> set[tuple[str, str, str]]:
         | cells(profile.large[:1], ["kpx"], ["health", "idle"])
         | cells(profile.compared[:1], ["kpx", PEERS[1]], list(api.PARTS))
         | cells([profile.busy], ["kpx"], ["replace", "scrape", "churn", "flows", "pins"])
+        | cells(profile.compared[:1], ["kpx"], ["planning", "udp-growth", "observing"])
+        | cells(profile.compared[:1], ["kpx-ejecting"], ["mass-refusal", "mass-silence"])
         | cells([profile.busy], ["kpx-counting"], ["cold", "connect", "update", "scrape"])
         | cells([profile.emulated], ["kpx-ipvs", "kube-proxy-ipvs"], ["cold", "update"])
         | cells([profile.emulated], ["kpx-ipvs"], ["bulk"])

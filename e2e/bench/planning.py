@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from e2e.bench.figures import seconds, table, verdict
+from e2e.bench.parts import Result
 from kpx.config.settings import Settings
 from kpx.kube.objects import Changed, Endpoint, Ingress, Service, ServicePort, Slice, SlicePort, Snapshot
 from kpx.net import TCP, Cidr
@@ -65,15 +66,22 @@ def _time(service: Service, slices: list[Slice]) -> tuple[float, float]:
     return middle - began, time.thread_time() - middle
 
 
-def markdown() -> str:
+def measure(_: object = None) -> Result:
+    usual = gc.get_threshold()
     gc.set_threshold(50_000, 10, 100)  # as the daemon does
-    rows = []
-    for label, case in _cases():
-        first, again = map(min, zip(*(_time(*case) for _ in range(_REPEATS)), strict=True))
-        met = verdict(max(first, again) < _LONGEST)
-        rows.append([label, seconds(first), seconds(again), f"under {seconds(_LONGEST)}", met])
+    timed = {label: [_time(*case) for _ in range(_REPEATS)] for label, case in _cases()}
+    gc.set_threshold(*usual)
+    return {label: list(map(min, zip(*runs, strict=True))) for label, runs in timed.items()}
+
+
+def markdown(result: Result) -> str:
+    rows = [
+        [label, *map(seconds, times), f"under {seconds(_LONGEST)}", verdict(max(times) < _LONGEST)]
+        for label, times in result.items()
+        if isinstance(times, list)
+    ]
     return table("Planning one Service", ["", "First", "An update", "Target", "Result"], rows)
 
 
 if __name__ == "__main__":
-    print(markdown())
+    print(markdown(measure()))

@@ -16,7 +16,7 @@ from e2e.lab.backend import open_socket
 from e2e.lab.host import Host
 from e2e.lab.wait import SLOWDOWN
 
-_RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # or TIME_WAIT would use up the ports
+RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # or TIME_WAIT would use up the ports
 _SHORTEST_PAUSE = 0.0003
 _RESOLUTION = 0.005  # of the time waited so far
 
@@ -52,12 +52,22 @@ class Prober:
         for sock in self._listeners.values():
             sock.close()
 
+    @property
+    def listener(self) -> socket.socket:
+        return self._listeners["TCP"]
+
+    def accept_all(self) -> None:
+        """Empty the endpoints' queue of connections that someone else made."""
+        with suppress(BlockingIOError):
+            while True:
+                self._receive(self.listener)
+
     def ask(self, target: Target, patience: float = 0, source: tuple[str, int] | None = None) -> str | None:
         """The endpoint that a new flow reaches, if any."""
         listener = self._listeners[target.protocol]
         with open_socket(target.address, target.protocol) as sock:
             sock.setblocking(False)
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, RESET_ON_CLOSE)
             if source:
                 sock.bind(source)
             sock.connect_ex(target[:2])
@@ -99,7 +109,7 @@ class Prober:
         """Seconds that a TCP connect takes."""
         listener = self._listeners["TCP"]
         with socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as sock:
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, RESET_ON_CLOSE)
             began = time.perf_counter()
             sock.connect_ex(target[:2])
             seconds = time.perf_counter() - began
@@ -117,5 +127,5 @@ class Prober:
             return socket.inet_ntop(socket.AF_INET6, info[:16]), peer[1]
         accepted, peer = listener.accept()
         with accepted:
-            accepted.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+            accepted.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, RESET_ON_CLOSE)
             return accepted.getsockname()[0], peer[1]

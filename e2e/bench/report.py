@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from e2e.bench import api, cliffs
+from e2e.bench import api, cliffs, endpoints, planning
 from e2e.bench.figures import Figure, Unit, figure, judge, megabytes, number, seconds, show, table, verdict
 from e2e.bench.plan import NO_PROXY, PEERS, Profile
 from e2e.bench.results import Results
@@ -206,6 +206,8 @@ def markdown(profile: Profile, results: Results) -> str:
             ["", "kpx", PEERS[1], *_VERDICT],
             api.rows(results, profile.compared[0], PEERS[1]),
         ),
+        planning.markdown(results.get(profile.compared[0], "kpx", "planning")),
+        endpoints.markdown(results, profile.compared[0]),
         table("Under load and at rest", ["", "kpx", "Target", "Result"], _under_load(results, profile)),
         table(
             f"The cost of `--traffic-metrics`: {profile.busy}",

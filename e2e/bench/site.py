@@ -36,9 +36,9 @@ class Site:
         self.node.sysctl("net.ipv6.conf.all.forwarding", "1")
         self.client = self._attach("client", "10.244.1", CROWD_CIDR, CROWD_CIDR)
         # It is the default route too, and forwards nothing, so an untranslated probe ends there.
-        endpoints = self._attach("endpoints", "10.244.2", ENDPOINT_CIDR, "0.0.0.0/0")
+        self.endpoints = self._attach("endpoints", "10.244.2", ENDPOINT_CIDR, "0.0.0.0/0")
         self._stack.enter_context(self.client.entered())
-        self.prober = Prober(endpoints)
+        self.prober = Prober(self.endpoints)
         self._stack.callback(self.prober.close)
 
     def close(self) -> None:

@@ -21,6 +21,7 @@ PROXIES = {
     "kpx": ("nftables", []),
     "kpx-counting": ("nftables", ["--traffic-metrics"]),
     "kpx-round-robin": ("nftables", ["--scheduler=round-robin"]),
+    "kpx-ejecting": ("nftables", ["--eject-failing-endpoints", "--scheduler=round-robin"]),
     "kube-proxy-iptables": ("kube-proxy-iptables", ["--iptables-min-sync-period=1ms"]),
     "kube-proxy-nftables": ("kube-proxy", ["--iptables-min-sync-period=1ms"]),
     "kpx-ipvs": ("ipvs", []),

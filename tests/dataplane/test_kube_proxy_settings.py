@@ -1,9 +1,13 @@
 """kube-proxy's settings and sync state, in the forms that its releases give them."""
 
+import os
+
 import pytest
 
 from kpx.config import load_settings
+from kpx.dataplane.takeover import configuration
 from kpx.dataplane.takeover.configuration import command_flags, configz_flags
+from kpx.dataplane.takeover.detect import Process
 from kpx.dataplane.takeover.successor import why_not_synced
 
 FLAGS = {
@@ -66,6 +70,21 @@ def test_a_command_line_is_read_as_go_reads_it():
         "v": ["2"],
         "proxy-mode": ["ipvs"],
     }
+
+
+@pytest.mark.parametrize(
+    ("uid", "argument", "read"),
+    [(0, "--masquerade-all", True), (54321, "--masquerade-all", False), (0, "--config=pipe", False)],
+)
+def test_another_users_process_and_a_config_that_is_a_pipe_are_passed_over(
+    tmp_path, monkeypatch, uid, argument, read
+):
+    (tmp_path / "status").write_text(f"Name:\tkube-proxy\nUid:\t{uid}\t0\t0\t0\n")
+    (tmp_path / "cwd").mkdir()
+    os.mkfifo(tmp_path / "cwd/pipe")
+    monkeypatch.setattr(configuration, "kube_proxy_processes", lambda: [Process(str(tmp_path), [argument])])
+    monkeypatch.setattr(configuration, "KUBEADM_CONFIG", str(tmp_path / "absent"))
+    assert (configuration.configured() is not None) == read
 
 
 def metrics(*series):

@@ -30,12 +30,12 @@ class KubeProxy(NamedTuple):
 
 def configured() -> KubeProxy | None:
     """From its command line, or else kubeadm's file. This asks nothing over the network."""
-    sources = [(_process_flags(process), "its command line") for process in kube_proxy_processes()]
-    if os.path.isfile(KUBEADM_CONFIG):
-        sources.append(({"config": [KUBEADM_CONFIG]}, "its ConfigMap"))
-    for flags, source in sources:
-        with suppress(InputError):
-            return _read(flags, source)
+    processes = filter(Process.is_trusted, kube_proxy_processes())
+    sources = [(_process_flags(process), "its command line") for process in processes]
+    for flags, source in (*sources, ({"config": [KUBEADM_CONFIG]}, "its ConfigMap")):
+        if all(map(os.path.isfile, flags.get("config", ()))):  # reading a pipe would never end
+            with suppress(InputError):
+                return _read(flags, source)
     return None
 
 
@@ -58,9 +58,8 @@ def _read(flags: Flags, source: str) -> KubeProxy:
 
 def _process_flags(process: Process) -> Flags:
     flags = dict(command_flags(process.arguments))
-    if "config" in flags:  # in its own container
-        start = "root" if os.path.isabs(flags["config"][-1]) else "cwd"
-        flags["config"] = [f"{process.directory}/{start}/{flags['config'][-1]}"]
+    if path := flags.pop("config", [""])[-1]:  # in its own container
+        flags["config"] = [f"{process.directory}/{'root' if os.path.isabs(path) else 'cwd'}/{path}"]
     return flags
 
 

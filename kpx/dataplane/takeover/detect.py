@@ -14,6 +14,12 @@ class Process(NamedTuple):
     directory: str  # under /proc
     arguments: list[str]
 
+    def is_trusted(self) -> bool:
+        """Run by root or by our own user. Anyone can give a process that name."""
+        with suppress(OSError), open(f"{self.directory}/status", "rb") as file:
+            return int(file.read().partition(b"\nUid:")[2].split()[0]) in (0, os.geteuid())
+        return False
+
 
 def kube_proxy_processes() -> Iterator[Process]:
     """Each kube-proxy in this network namespace. A container sees them only with the host's PIDs."""

@@ -23,7 +23,7 @@ from kpx.dataplane.nftables.precedence import Precedence
 from kpx.dataplane.nftables.render import render
 from kpx.dataplane.nftables.skeleton import Skeleton
 from kpx.dataplane.nftables.staging import hook_up
-from kpx.dataplane.nftables.writer import Writer, commit_in_parts
+from kpx.dataplane.nftables.writer import TableDamaged, Writer, commit_in_parts
 from kpx.dataplane.totals import Totals, service_port
 from kpx.frontend import Frontend, Key, NodeRules, Pool, Traffic
 from kpx.net import Family
@@ -201,4 +201,4 @@ class Nftables:
 
 
 def _is_damage(drift: Drift, error: NetlinkError) -> bool:
-    return error.errno in _NOT_AS_WRITTEN and drift.others_committed()
+    return isinstance(error, TableDamaged) or (error.errno in _NOT_AS_WRITTEN and drift.others_committed())

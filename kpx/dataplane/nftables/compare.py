@@ -1,6 +1,6 @@
 """What the tables really hold, against what they should."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from kpx.dataplane.interface import Difference
 from kpx.dataplane.nftables import layout, statements
@@ -16,7 +16,7 @@ from kpx.frontend import Frontend, Key, NodeRules
 from kpx.net import format_target
 from kpx.text import some
 
-_SECOND_LOOKS = 1000  # more differences than this are no accident of a dump
+_SECOND_LOOKS = 1000  # after so many real differences, a few false ones no longer matter
 _FLAGS = {
     layout.REJECT: "refuse connections",
     layout.MASQUERADE: "masquerade every client",
@@ -60,10 +60,8 @@ def compare_table(
         keys += sorted(reader.frontends.keys() - frontends.keys())
     wanted = {key: describe(frontends[key]) if key in frontends else None for key in keys}
     found = [d for key, entry in wanted.items() if (d := _difference(reader, key, entry, rules))]
-    if reader is not exact and len(found) <= _SECOND_LOOKS:
-        found = [
-            d for seen in found if seen.key and (d := _difference(exact, seen.key, wanted[seen.key], rules))
-        ]
+    if reader is not exact:
+        found = list(_confirmed(found, lambda key: _difference(exact, key, wanted[key], rules)))
     details = [*_fixed_details(reader, marker, skeleton), *_node_details(exact, rules)]
     if isinstance(reader, BulkReader):
         needed = {element for entry in wanted.values() if entry for element in entry.shared}
@@ -71,6 +69,15 @@ def compare_table(
     if details:
         found.append(Difference("changed", None, "", tuple(f"{title}: {detail}" for detail in details)))
     return found
+
+
+def _confirmed(found: list[Difference], look: Callable[[Key], Difference | None]) -> Iterator[Difference]:
+    """A dump skips elements while the kernel resizes a set, so each difference gets a second look."""
+    confirmed = 0
+    for seen in found:
+        if difference := look(seen.key) if seen.key and confirmed < _SECOND_LOOKS else seen:
+            confirmed += 1
+            yield difference
 
 
 def hook_details(reader: Reader) -> Iterator[str]:

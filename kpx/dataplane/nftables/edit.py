@@ -11,36 +11,26 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from kpx.dataplane.nftables import messages, pins, removed
+from kpx.dataplane.nftables import messages, removed
 from kpx.dataplane.nftables.chains import Chain
-from kpx.dataplane.nftables.entry import Entry, Slots
+from kpx.dataplane.nftables.entry import Entry
 from kpx.dataplane.nftables.generation import Generation, Placed
 from kpx.dataplane.nftables.grace import GracePeriods
+from kpx.dataplane.nftables.inplace import Moves, plan_moves
 from kpx.dataplane.nftables.kernel import Kernel
 from kpx.dataplane.nftables.layout import POOL_MAPS, TABLE, Element, pack_number, versioned
 from kpx.dataplane.nftables.messages import Table
-from kpx.dataplane.slots import keep_places
 from kpx.frontend import Frontend, Key
 from kpx.net import FAMILIES, Family
 
 _CHAIN_COST = 10  # in elements
-
-
-def _only_endpoints_differ(old: Entry, new: Entry) -> bool:
-    def fits(before: Slots | None, after: Slots | None) -> bool:
-        if not (before and after and before.port):
-            return before == after
-        resized = len(before.targets) != len(after.targets)
-        return (before.method, before.port) == (after.method, after.port) and not (
-            resized and after.method == "hash"
-        )
-
-    return replace(old, pools=new.pools, shared=new.shared) == new and all(map(fits, old.pools, new.pools))
+_BANKED = {name for maps in POOL_MAPS.values() for name in maps}
 
 
 class Edit:
     def __init__(self, generation: Generation, grace: GracePeriods) -> None:
         self.size = 0  # in elements
+        self.is_divisible = True  # it changes no bank that is in use
         self._generation, self._grace = generation, grace
         self._placed: dict[Key, Placed | None] = {}
         self._left: list[Placed] = []
@@ -65,8 +55,8 @@ class Edit:
     def set_entry(self, key: Key, entry: Entry | None, frontend: Frontend | None) -> None:
         generation, family = self._generation, key.family
         old, new = generation.placed.get(key), None
-        if old and entry and _only_endpoints_differ(old.entry, entry):
-            new = self._change_endpoints(old, entry, frontend)
+        if old and entry and (moves := plan_moves(old.entry, entry)) is not None:
+            new = self._change_endpoints(old, entry, frontend, moves)
         else:
             new = self._write_bank(entry, frontend, old) if entry else None
             self._left += [old] if old else []
@@ -110,30 +100,16 @@ class Edit:
             if pool:
                 self._set_addresses(old, role, (number for number, _ in old.numbered(pool)), ())
 
-    def _change_endpoints(self, old: Placed, entry: Entry, frontend: Frontend | None) -> Placed:
+    def _change_endpoints(
+        self, old: Placed, entry: Entry, frontend: Frontend | None, moves: dict[int, Moves]
+    ) -> Placed:
         family, pools, selectors = entry.key.family, list(entry.pools), list(old.selectors)
-        for role, (before, after) in enumerate(zip(old.entry.pools, entry.pools, strict=True)):
-            if not (before and after) or before.targets is after.targets:
-                continue
-            was, now = before.targets, after.targets
-            if (
-                after.method != "hash"
-                and after.port
-                and len(set(now)) == len(now)
-                and len(set(was)) == len(was)
-            ):
-                now = keep_places(was, now)
-                pools[role] = replace(after, targets=now)
-            moved = [slot for slot, (a, b) in enumerate(zip(was, now, strict=False)) if a != b]
-            stale = [*moved, *range(len(now), len(was))]
-            fresh = [(slot, now[slot]) for slot in (*moved, *range(len(was), len(now)))]
-            if entry.port_id:
-                had, has = pins.by_id(was).items(), pins.by_id(now).items()
-                stale += [number for number, _ in had - has]
-                fresh += has - had
+        self.is_divisible = False
+        for role, (after, stale, fresh) in moves.items():
+            pools[role], size = after, len(after.targets)
             self._set_addresses(old, role, stale, fresh)
-            if len(now) != len(was) and (outgrown := selectors[role]):
-                selectors[role] = chain = self._generation.chains[family].selector(after.method, len(now))
+            if (outgrown := selectors[role]) and outgrown.size != size:
+                selectors[role] = chain = self._generation.chains[family].selector(after.method, size)
                 self._taken.append((family, chain))
                 self._freed.append((family, outgrown))
                 name = POOL_MAPS[old.match, old.bank, role].selector
@@ -155,29 +131,45 @@ class Edit:
         self._added[where] += packed
         self.size += len(packed)
 
+    def advance(self, kernel: Kernel, most: int) -> bool:
+        """Commit so many of its elements in banks that no packet uses. Says whether any are left.
+
+        If this or the `commit` after it raises, the generation no longer says what the kernel holds.
+        """
+        self._create_chains(kernel)
+        for kind, groups in ((messages.DELSETELEM, self._removed), (messages.NEWSETELEM, self._added)):
+            for (family, name), packed in groups.items():
+                if packed and name in _BANKED:
+                    kernel.commit(list(self._elements(kind, family, name, packed[-most:])))
+                    del packed[-most:]
+                    return True
+        return False
+
     def commit(self, kernel: Kernel, more: Iterable[bytes] = ()) -> None:
         """Call once. If it raises, the generation and the kernel's frontends are as they were."""
-        generation = self._generation
-        new = {family: chains.new for family, chains in generation.chains.items() if chains.new}
         try:
-            # A transaction earlier, because a packet may meet the new elements with the old rules.
-            kernel.commit(
-                [m for family, made in new.items() for m in generation.chains[family].creation(made)]
-            )
-            for family, made in new.items():
-                generation.chains[family].new = []
-                generation.emptied.difference_update(
-                    (family, chain.name(generation.number)) for chain in made
-                )
+            self._create_chains(kernel)
             kernel.commit([*self._messages(), *more])
         except BaseException:
             for family, chain in self._taken:
-                generation.chains[family].release(chain)
-            for chains in generation.chains.values():
+                self._generation.chains[family].release(chain)
+            for chains in self._generation.chains.values():
                 chains.forget(chains.new)
                 chains.new = []
             raise
         self._committed()
+
+    def _create_chains(self, kernel: Kernel) -> None:
+        """A transaction earlier, because a packet may meet the new elements with the old rules."""
+        generation = self._generation
+        for family, chains in generation.chains.items():
+            if chains.new:
+                kernel.commit(list(chains.creation(chains.new)))
+                generation.emptied.difference_update((family, c.name(generation.number)) for c in chains.new)
+                chains.new = []
+
+    def _elements(self, kind: int, family: Family, name: str, packed: list[bytes]) -> Iterator[bytes]:
+        return Table(family, TABLE).elements(kind, versioned(name, self._generation.number), packed)
 
     def _messages(self) -> Iterator[bytes]:
         for family, steps in self._users.items():
@@ -188,9 +180,7 @@ class Edit:
             )
         for kind, groups in ((messages.DELSETELEM, self._removed), (messages.NEWSETELEM, self._added)):
             for (family, name), packed in groups.items():
-                yield from Table(family, TABLE).elements(
-                    kind, versioned(name, self._generation.number), packed
-                )
+                yield from self._elements(kind, family, name, packed)
         gone = [key for key, placed in self._placed.items() if not placed]
         yield from removed.note(gone, self._generation.number)
 

@@ -5,6 +5,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
+from math import inf
+from operator import itemgetter
 from typing import NamedTuple
 
 from kpx.dataplane import slots
@@ -55,6 +57,17 @@ def commit_in_parts(kernel: Kernel, batch: Sequence[bytes]) -> None:
     kernel.commit(batch[start:])
 
 
+class _Unfinished(NamedTuple):
+    """A large edit that is being committed a part at a time. It always runs to its end."""
+
+    edit: Edit
+    keys: set[Key]
+
+
+class TableDamaged(NetlinkError):
+    """The kernel does not hold what the generation says, so only a full load can go on."""
+
+
 class Writer:
     """`is_damage` says whether an error means that someone changed the table. Such an error is raised."""
 
@@ -64,7 +77,9 @@ class Writer:
         self.generation, self.is_damage = generation, is_damage
         self.rules = NodeRules()
         self._kernel, self._grace, self._maglev = kernel, GracePeriods(), maglev.Builder()
+        self._unfinished: _Unfinished | None = None
         self._limit = min(_TRANSACTION_BYTES, kernel.capacity // 4) // _ELEMENT_BYTES
+        self._part = min(self._limit, _HURRIED_ELEMENTS)
 
     def close(self) -> None:
         self._grace.close()
@@ -84,16 +99,26 @@ class Writer:
         self.rules = rules
 
     def write(self, changes: Changes, deadline: float | None = None) -> Outcome:
-        outcome, services = Outcome(), self._by_service(changes)
+        outcome = Outcome()
         if deadline is None:
-            queue = deque(change for service in services for change in service)
+            self._resume(inf)
+            queue = deque(change for service in self._by_service(changes) for change in service)
             while queue:
-                self._write_some(queue, self._limit, outcome)
+                self._write_some(queue, outcome)
             return outcome
-        self._write_in_time(services, deadline, outcome)
-        waiting = [f for key in outcome.deferred if (f := changes[key]) and f.scheduler == "maglev"]
-        self._maglev.want(waiting)
-        self._maglev.wait(deadline - time.monotonic())  # or the caller would spin
+        busy = self._unfinished.keys if self._unfinished else set()
+        small, large = self._sort({key: f for key, f in changes.items() if key not in busy}, outcome)
+        # Each round writes some of the small and some of the large, however late it is.
+        self._write_until(small, deadline, outcome)
+        if self._unfinished:
+            self._resume(deadline)
+        else:
+            self._write_until(large, deadline, outcome)
+        outcome.deferred.update(change.key for change in (*small, *large))
+        outcome.deferred |= changes.keys() & (busy | (self._unfinished.keys if self._unfinished else set()))
+        self._maglev.want([f for key in outcome.deferred if (f := changes[key]) and f.scheduler == "maglev"])
+        if not (small or large or self._unfinished):
+            self._maglev.wait(deadline - time.monotonic())  # or the caller would spin
         return outcome
 
     def _by_service(self, changes: Changes) -> list[list[_Change]]:
@@ -106,37 +131,64 @@ class Writer:
                 services.setdefault(old.entry.service, []).append(_Change(old.entry.service, key, None))
         return list(services.values())
 
-    def _write_in_time(self, services: list[list[_Change]], deadline: float, outcome: Outcome) -> None:
-        """Small Services go first, and in transactions of their own."""
+    def _sort(self, changes: Changes, outcome: Outcome) -> tuple[deque[_Change], deque[_Change]]:
+        """Those of small Services, and those of large ones. What lacks its Maglev table is deferred."""
         small: deque[_Change] = deque()
         large: list[tuple[int, list[_Change]]] = []
-        for service in services:
+        for service in self._by_service(changes):
             ready = [change for change in service if not maglev.unbuilt(change.frontend)]
             if len(ready) < len(service):
                 outcome.deferred |= {change.key for change in service} - {change.key for change in ready}
-            cost = sum(_cost(change.frontend) for change in islice(ready, _HURRIED_ELEMENTS))
-            if cost < _HURRIED_ELEMENTS:
+            cost = sum(_cost(change.frontend) for change in islice(ready, self._part))
+            if cost < self._part:
                 small += ready
             else:
                 large.append((cost, ready))
-        first = True
-        for queue in (small, *(deque(changes) for _, changes in sorted(large, key=lambda pair: pair[0]))):
-            while queue and (first or time.monotonic() < deadline):
-                self._write_some(queue, min(self._limit, _HURRIED_ELEMENTS), outcome)
-                first = False
-            outcome.deferred.update(change.key for change in queue)
+        return small, deque(change for _, service in sorted(large, key=itemgetter(0)) for change in service)
 
-    def _write_some(self, queue: deque[_Change], limit: int, outcome: Outcome) -> None:
-        """One transaction from the front of the queue. It ends with a Service, unless that is too large."""
-        edit, taken = Edit(self.generation, self._grace), [queue[0]]
-        self._add(edit, queue.popleft())
+    def _write_until(self, queue: deque[_Change], deadline: float, outcome: Outcome) -> None:
+        unfinished = self._unfinished
+        while queue:
+            self._write_some(queue, outcome, hurried=True)
+            if time.monotonic() >= deadline or self._unfinished is not unfinished:
+                return
+
+    def _write_some(self, queue: deque[_Change], outcome: Outcome, hurried: bool = False) -> None:
+        """One edit from the front of the queue. It ends with a Service, unless that is too large."""
+        edit, taken = Edit(self.generation, self._grace), [queue.popleft()]
+        limit = self._part if hurried else self._limit
+        self._add(edit, taken[0])
         while queue and edit.size < limit * (1 + (queue[0].service == taken[-1].service)):
+            if hurried and _cost(queue[0].frontend) >= limit:
+                break
             taken.append(queue.popleft())
             self._add(edit, taken[-1])
+        if hurried and self._divide(edit, (change.key for change in taken)):
+            return
         self._commit(edit, taken, outcome)
         if refusal := outcome.refused.get(taken[-1].key):
             while queue and queue[0].service == refusal.service:
                 outcome.refused[queue.popleft().key] = refusal
+
+    def _divide(self, edit: Edit, keys: Iterable[Key]) -> bool:
+        """Begin the edit and leave it unfinished, if it is too large for one transaction."""
+        if edit.size <= 3 * self._part or not edit.is_divisible or self._unfinished:
+            return False
+        self._unfinished = _Unfinished(edit, set(keys))
+        self._resume(0)
+        return True
+
+    def _resume(self, deadline: float) -> None:
+        """Commit at least one more part of the unfinished edit, if there is one."""
+        try:
+            while self._unfinished:
+                if not self._unfinished.edit.advance(self._kernel, self._part):
+                    self._unfinished.edit.commit(self._kernel)
+                    self._unfinished = None
+                elif time.monotonic() >= deadline:
+                    return
+        except NetlinkError as error:
+            raise TableDamaged(error.errno, error.doing) from None
 
     def _add(self, edit: Edit, change: _Change) -> None:
         edit.set_entry(change.key, describe(change.frontend) if change.frontend else None, change.frontend)
@@ -168,20 +220,24 @@ class Writer:
 
     def sweep(self, *, everything: bool = False) -> None:
         """Delete what no packet can reach any more: some of it, or after waiting all of it."""
-        generation, until = self.generation, time.monotonic() + _SWEEP_SECONDS
+        generation, until = self.generation, inf if everything else time.monotonic() + _SWEEP_SECONDS
+        self.delete_chains()
+        self._resume(until)
         if everything and generation.replaced:
             self._grace.wait(self._grace.next)
-        self.delete_chains()
-        while generation.replaced and (everything or time.monotonic() < until):
-            edit = Edit(generation, self._grace)
+        while generation.replaced and not self._unfinished and time.monotonic() < until:
+            edit, keys = Edit(generation, self._grace), list[Key]()
             for (key, bank), (_, period) in generation.replaced.items():
-                if edit.size >= min(self._limit, _HURRIED_ELEMENTS) or not self._grace.has_ended(period):
+                if edit.size + len(keys) >= self._part or not self._grace.has_ended(period):
                     break
                 edit.clear_bank(key, bank)
-                edit.size += 1  # a frontend that only refuses has nothing in its bank
-            if not edit.size:
+                keys.append(key)
+            if not keys:
                 break
-            edit.commit(self._kernel)
+            if self._divide(edit, keys):
+                self._resume(until)
+            else:
+                edit.commit(self._kernel)
         for family, chains in generation.chains.items():
             while surplus := chains.surplus()[:_CHAINS_AT_ONCE]:
                 self._kernel.commit(list(chains.removal(surplus)))

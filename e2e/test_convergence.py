@@ -53,7 +53,7 @@ def test_any_history_leaves_the_kernel_as_a_fresh_sync_would(hosts, proxy_kind, 
     rng, settings = random.Random(seed), Settings("n1", mode=proxy_kind, metrics_address=None)
     model = Model(settings, Store(), FACTS)
     with hosts[0].entered(), closing(for_writing(settings, "files")) as dataplane:
-        reconciler = Reconciler(model, dataplane, FlowCleaner())
+        reconciler = Reconciler(model, dataplane, flows := FlowCleaner())
         for step in range(25 if IN_VM else 60):
             for _ in range(rng.randint(1, 4)):
                 model.store.absorb(random_change(rng, large=seed % 2 and not IN_VM))
@@ -63,6 +63,7 @@ def test_any_history_leaves_the_kernel_as_a_fresh_sync_would(hosts, proxy_kind, 
                 assert dataplane.tend() is None
             if step % 12 == 0:
                 assert dataplane.compare(model.rules, model.frontends) == []
+        flows.clean()
         dataplane.finish()
         assert dataplane.compare(model.rules, model.frontends) == []
 

@@ -199,20 +199,45 @@ def test_changing_mode_fails_no_connection_and_removes_the_leftovers_once_draine
 
 
 @ipvs_only
-def test_what_routing_refuses_is_served_by_nftables_and_stops_no_other_service(net, cluster, proxy):
-    """No rule can name port 65535, and no IPv6 route can use a loopback link that has IPv6 off."""
+def test_what_routing_refuses_is_served_by_nftables_and_stops_no_other_service(net, cluster, start_proxy):
+    """No rule can name port 65535, and a link that has IPv6 off takes no IPv6 address or route."""
+    proxy = start_proxy()
     ports = [{"name": "last", "port": 65535}, {"name": "web", "port": 80}]
     targets = [{**port, "port": 8080} for port in ports]
-    net.node.sysctl("net.ipv6.conf.lo.disable_ipv6", "1")
-    try:
-        cluster.apply(*(endpoint_slice("odd", [address], targets) for address in both(FAR1)))
-        cluster.apply(service("odd", both("10.96.8.7"), ports, externalIPs=both("198.51.100.77")))
-        for address, far in zip(both("198.51.100.77"), both(FAR1), strict=True):
-            for port in (65535, 80):
-                served_by(net, join(address, port), join(far, 8080))
-        until(lambda: "IPVS refused Service default/odd" in proxy.logs(), "the refusal to be logged")
-        cluster.apply(service("next", "10.96.8.8"), endpoint_slice("next", [POD1]))
-        served_by(net, "10.96.8.8:80", f"{POD1}:8080")
-        assert net.node.get("127.0.0.1:10256", "/readyz").status == 200
-    finally:
-        net.node.sysctl("net.ipv6.conf.lo.disable_ipv6", "0")
+    net.node.sysctl("net.ipv6.conf.kube-ipvs0.disable_ipv6", "1")
+    cluster.apply(*(endpoint_slice("odd", [address], targets) for address in both(FAR1)))
+    cluster.apply(service("odd", both("10.96.8.7"), ports, externalIPs=both("198.51.100.77")))
+    for address, far in zip(both("198.51.100.77"), both(FAR1), strict=True):
+        for port in (65535, 80):
+            served_by(net, join(address, port), join(far, 8080))
+    until(lambda: "IPVS refused Service default/odd" in proxy.logs(), "the refusal to be logged")
+    cluster.apply(service("next", "10.96.8.8"), endpoint_slice("next", [POD1]))
+    served_by(net, "10.96.8.8:80", f"{POD1}:8080")
+    assert net.node.get("127.0.0.1:10256", "/readyz").status == 200
+
+
+@ipvs_only
+@pytest.mark.slow_in_vm
+def test_routes_leave_the_loopback_link_at_an_upgrade_and_outlast_the_last_bound_address(
+    net, cluster, start_proxy
+):
+    def links():
+        routes = json.loads(
+            net.node.run("ip", "-json", "route", "show", "table", "all", "proto", "107").stdout
+        )
+        return {route["dst"]: route["dev"] for route in routes}
+
+    outer = both("198.51.100.82")
+    cluster.apply(service("web", both("10.96.8.10"), externalIPs=outer), service("last", "10.97.0.1"))
+    cluster.apply(*(endpoint_slice("web", [address]) for address in both(POD1)))
+    net.node.ip(*(f"route add local {a} dev lo table {107 << 24 | 6 << 16 | 80} proto 107" for a in outer))
+    start_proxy("--ipvs-exclude-cidrs=10.96.0.0/16", "--ipvs-scheduler=mh")
+    assert links() == dict.fromkeys(outer, "kube-ipvs0")
+    assert f"-A -t {outer[0]}:80 -s mh -b mh-fallback,mh-port" in saved(net)
+    cluster.delete("Service", "last")
+    until(
+        lambda: "inet " not in net.node.run("ip", "address", "show", "kube-ipvs0").stdout, "the address to go"
+    )
+    for address, pod in zip(outer, both(POD1), strict=True):
+        served_by(net, join(address, 80), join(pod, 8080))
+    assert "fe80" not in net.node.run("ip", "address", "show", "kube-ipvs0").stdout

@@ -27,6 +27,10 @@ def parts(key: Key, reach: Reach | None) -> tuple[Part, ...]:
     )
 
 
+def _is_bound_ipv4(part: Part) -> bool:
+    return isinstance(part, Bound) and len(part.address) == 4
+
+
 class Delivery:
     """Servers share parts, so it counts the users of each."""
 
@@ -78,9 +82,15 @@ class Delivery:
             if not self._users[part]:
                 del self._users[part]
         self._unsettled = set()
+        # When the link loses its last IPv4 address, the kernel drops its IPv4 routes without a word.
+        if any(map(_is_bound_ipv4, unused)) and not any(map(_is_bound_ipv4, self.present)):
+            self.rewrite_routes()
         if unused:  # hear our own removals now, before the same part is wanted again
             self.lost()
         return unused
+
+    def rewrite_routes(self) -> None:
+        self._routing.change("add", [part for part in self.present if isinstance(part, LocalRoute)])
 
     def lost(self) -> str | None:
         """Something that we need and that another program removed, if there is one."""

@@ -1,4 +1,4 @@
-"""The dummy link that ClusterIPs are bound to."""
+"""The dummy link that ClusterIPs are bound to, and that the routes for external addresses name."""
 
 import errno
 from collections.abc import Iterable
@@ -9,6 +9,8 @@ from kpx.dataplane.iproute import iproute
 from kpx.dataplane.netlink import NetlinkError
 from kpx.errors import KpxError
 from kpx.net import Family
+
+_NO_ADDRESS = 1  # IN6_ADDR_GEN_MODE_NONE in <linux/if_link.h>
 
 
 def ensure_link(families: Iterable[Family]) -> None:
@@ -28,6 +30,14 @@ def _add_link() -> None:
         raise KpxError(
             "this kernel has no dummy links, which IPVS mode needs. Run `modprobe dummy`"
         ) from None
+
+
+def raise_link(link: int) -> None:
+    """Only an IPv6 route needs it up. It is kept from giving itself a link-local address."""
+    no_address = {"attrs": [("AF_INET6", {"attrs": [("IFLA_INET6_ADDR_GEN_MODE", _NO_ADDRESS)]})]}
+    with iproute(f"set link {IPVS_LINK} up") as route:
+        route.link("set", index=link, IFLA_AF_SPEC=no_address)
+        route.link("set", index=link, state="up")
 
 
 def remove_link_if_bare() -> bool:

@@ -64,6 +64,7 @@ class Resources:
 
         self.servers.adopt(is_ours)
         self.delivery.adopt(set(filter(owns, found)))
+        self.delivery.rewrite_routes()  # 0.1.0 put them on the loopback link
         kept: set[Record] = {
             *self.servers.held,
             *(p.address for p in self.delivery.present if isinstance(p, Bound)),

@@ -12,13 +12,15 @@ from typing import Any, Literal, NamedTuple
 from kpx.dataplane import addresses, netlink
 from kpx.dataplane.addresses import DELADDR, GETROUTE, IPVS_LINK, NEWADDR
 from kpx.dataplane.iproute import failing_to, iproute
+from kpx.dataplane.ipvs.link import raise_link
 from kpx.dataplane.netlink import ADDRESS_FAMILY, DUMP, NetlinkError, attr, attrs, native, read_native
 from kpx.net import Family, family_of, format_address
 
 # <linux/rtnetlink.h>, <linux/fib_rules.h>
 _NEWROUTE, _DELROUTE, _DELRULE, _GETRULE = 24, 25, 33, 34
 _ROUTE_AND_RULE_GROUPS = (7, 11, 8, 19)
-_LOCAL_ROUTE, _HOST_SCOPE, _NO_DAD, _LOOPBACK = 2, 254, 2, 1
+_LOCAL_ROUTE, _HOST_SCOPE, _NO_DAD = 2, 254, 2
+_REPLACE = 0x100  # <linux/netlink.h>
 _FAMILY: dict[int, Family] = {socket.AF_INET: 4, socket.AF_INET6: 6}
 
 OWNER = 107  # the `proto` of our rules and routes, and the first byte of our table numbers
@@ -66,15 +68,16 @@ def port_table(protocol: int, port: int) -> int:
 
 def _request(verb: Verb, part: Bound | LocalRoute, link: int) -> tuple[int, int, bytes]:
     family, bits = ADDRESS_FAMILY[family_of(part.address)], len(part.address) * 8
+    address = attr(1, part.address)
     if isinstance(part, Bound):
-        kinds = NEWADDR, DELADDR
-        body = bytes((family, bits, _NO_DAD, 0)) + native(0, link)[4:] + attr(2, part.address)
-    else:
-        kinds = _NEWROUTE, _DELROUTE
-        header = bytes((family, bits, 0, 0, 0, OWNER, _HOST_SCOPE, _LOCAL_ROUTE, 0, 0, 0, 0))
-        body = header + native(4, _LOOPBACK) + native(15, part.table)
-    body += attr(1, part.address)
-    return (kinds[0], netlink.CREATE | netlink.EXCL, body) if verb == "add" else (kinds[1], 0, body)
+        body = bytes((family, bits, _NO_DAD, 0)) + native(0, link)[4:] + attr(2, part.address) + address
+        return (NEWADDR, netlink.CREATE | netlink.EXCL, body) if verb == "add" else (DELADDR, 0, body)
+    header = bytes((family, bits, 0, 0, 0, OWNER, _HOST_SCOPE, _LOCAL_ROUTE, 0, 0, 0, 0))
+    body = header + address + native(15, part.table)
+    if verb == "remove":
+        return _DELROUTE, 0, body
+    # Calico takes a local route on any other link for an address of the host's, and skips network policy.
+    return _NEWROUTE, netlink.CREATE | _REPLACE, body + native(4, link)
 
 
 def _rule_fields(rule: Rule) -> dict[str, Any]:
@@ -131,14 +134,20 @@ class Routing:
         """Returns those that the kernel refused. Rules are changed in the order given."""
         codes: dict[Part, int] = {}
         if packed := [part for part in batch if not isinstance(part, Rule)]:
-            link = addresses.ipvs_link() or 0
-            failures = self._route.write_each(_request(verb, part, link) for part in packed)
-            codes |= {packed[position]: code for position, code in failures.items()}
+            codes |= self._send(verb, packed)
         if rules := [part for part in batch if isinstance(part, Rule)]:
             codes |= _change_rules(verb, rules)
         return {
             p: NetlinkError(code, f"{verb} {p}") for p, code in codes.items() if code not in _HARMLESS[verb]
         }
+
+    def _send(self, verb: Verb, batch: list[Bound | LocalRoute]) -> dict[Part, int]:
+        link = addresses.ipvs_link() or 0
+        failures = self._route.write_each(_request(verb, part, link) for part in batch)
+        if errno.ENETDOWN in failures.values():
+            raise_link(link)
+            failures = self._route.write_each(_request(verb, part, link) for part in batch)
+        return {batch[position]: code for position, code in failures.items()}
 
     def removals(self) -> Iterator[Part | None]:
         """What has been removed since the last call, by anyone. None says that some news was lost."""

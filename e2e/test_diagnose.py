@@ -233,6 +233,8 @@ def test_doctor_finds_what_is_wrong_with_a_neglected_machine(net):
         "daemon": "warning",
         "forwarding": "error",
         "bridge": "warning",
+        "service-route": "skipped",
+        "service-range": "skipped",
         "firewall": "warning",
         "other-proxies": "warning",
         "api": "error",

@@ -67,6 +67,27 @@ def test_a_node_with_no_route_to_the_service_range(machine):
     assert "fd00::a60:0/110" in machine.fault("service-route")["detail"]
 
 
+def test_without_service_cidrs_the_cluster_ips_stand_for_the_range(machine, _cluster, tmp_path):
+    rbac, metadata = {"apiVersion": "rbac.authorization.k8s.io/v1"}, {"name": "no-cidrs"}
+    rule = {
+        "apiGroups": ["", "discovery.k8s.io"],
+        "resources": ["services", "endpointslices"],
+        "verbs": ["list"],
+    }
+    binding = {
+        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", **metadata},
+        "subjects": [{"kind": "ServiceAccount", "namespace": "default", **metadata}],
+    }
+    _cluster.apply(
+        rbac | {"kind": "ClusterRole", "metadata": metadata, "rules": [rule]},
+        rbac | {"kind": "ClusterRoleBinding", "metadata": metadata, **binding},
+        {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata},
+    )
+    kubeconfig = _cluster.write_kubeconfig(tmp_path / "kubeconfig", {"token": _cluster.token("no-cidrs")})
+    machine.host.ip("address add 10.96.0.200/24 dev eth0")
+    assert "overlaps 10.96.0.1/32" in machine.faults(f"--kubeconfig={kubeconfig}")["service-range"]["detail"]
+
+
 def add_neighbour(net, machine, stack, link, near, far):
     other = Host(f"{machine.host.name}-{link}", net.name)
     stack.callback(other.close)
@@ -99,6 +120,10 @@ def test_a_bridge_port_without_hairpin_mode(net, machine):
         machine.serve("10.244.1.77")
         assert answered(machine.host) and probe(pod, f"{WEB}:80").kind == "dropped"
         machine.host.run(*machine.fault("hairpin")["remedy"].partition("run: ")[2].split())
+        assert answered(pod) and not machine.faults()
+
+        machine.host.ip("link set veth0 type bridge_slave hairpin off")
+        machine.host.sysctl("net.bridge.bridge-nf-call-iptables", "0")
         assert answered(pod) and not machine.faults()
 
 

@@ -9,7 +9,7 @@ from kpx.dataplane import addresses, sysctl
 from kpx.dataplane.iproute import failing_to, iproute
 from kpx.dataplane.netlink import NetlinkError
 from kpx.diagnose.desired import Inputs
-from kpx.diagnose.doctor.node import BRIDGING
+from kpx.diagnose.doctor.node import BRIDGING, used_families
 from kpx.diagnose.report import Result, Status
 from kpx.errors import KpxError
 from kpx.kube.client import connect
@@ -45,7 +45,9 @@ def network(inputs: Inputs) -> Iterator[Result]:
         else:
             for name in ("service-route", "service-range"):
                 yield Result(name, "skipped", "the Service range cannot be read from the API server")
-    yield _hairpin(list(links.values()), _pod_bridges(settings, subnets, [*pods, *settings.cluster_cidrs]))
+    filtered = any(sysctl.read(BRIDGING[family]) for family in used_families(inputs))
+    bridges = _pod_bridges(settings, subnets, [*pods, *settings.cluster_cidrs]) if filtered else set()
+    yield _hairpin(list(links.values()), bridges)
 
 
 def _ranges(inputs: Inputs) -> tuple[list[Cidr], tuple[Cidr, ...]]:
@@ -137,7 +139,7 @@ def _hairpin(links: Sequence[Any], pod_bridges: set[str]) -> Result:
         and _kind(link) == "veth"
         and not link.get(("linkinfo", "slave_data", "IFLA_BRPORT_MODE"))
     ]
-    if not ports or not any(map(sysctl.read, BRIDGING.values())):
+    if not ports:
         return Result("hairpin", "ok", "no bridge keeps a pod from reaching itself through a Service")
     detail = f"hairpin mode is off for {some(ports)}, so a pod there cannot reach itself through a Service"
     remedy = (

@@ -78,7 +78,7 @@ def rules(inputs: Inputs) -> Iterator[Result]:
         yield Result("rules", "skipped", "kpx has not run on this node")
 
 
-def _used_families(inputs: Inputs) -> list[Family]:
+def used_families(inputs: Inputs) -> list[Family]:
     """Nearly every host has some IPv6 address, which does not make its cluster dual-stack."""
     named = {cidr.family for cidr in inputs.settings.cluster_cidrs}
     routed = sorted(map(family_of, local_host().routed_from))[:1]
@@ -94,7 +94,7 @@ def _set_all(names: list[str]) -> str:
 
 
 def forwarding(inputs: Inputs) -> Iterator[Result]:
-    families = _used_families(inputs)
+    families = used_families(inputs)
     if off := _unset(_FORWARDING, families):
         detail = f"{some(off)} is 0, so only the node's own connections reach endpoints"
         yield Result("forwarding", "error", detail, f"Run {_set_all(off)}")
@@ -106,7 +106,7 @@ def bridge(inputs: Inputs) -> Iterator[Result]:
     bridges = sorted({port.parts[-3] for port in Path("/sys/class/net").glob("*/brif/*")})
     if not bridges:
         yield Result("bridge", "ok", "no bridge is in use")
-    elif off := _unset(BRIDGING, _used_families(inputs)):
+    elif off := _unset(BRIDGING, used_families(inputs)):
         detail = f"replies between pods on {some(bridges)} bypass NAT, so Services fail between them"
         yield Result("bridge", "warning", detail, f"Run modprobe br_netfilter and {_set_all(off)}")
     else:

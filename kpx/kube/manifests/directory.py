@@ -30,14 +30,14 @@ def files_in(top: str, recursive: bool, skip: Skip, *, skip_patches: bool) -> It
         directories[:] = sorted(name for name in directories if recursive and not name.startswith("."))
         if "Chart.yaml" in names and "templates" in directories:
             directories.remove("templates")
-            skip(os.path.join(path, "templates"), f"it holds a chart's templates; {RENDER}")
+            skip(os.path.join(path, "templates"), f"a chart's templates; {RENDER}")
         for name in set(_KUSTOMIZATIONS).intersection(names) if skip_patches else ():
             patches.update(_patches(os.path.join(path, name)))
         for name in sorted(names):
             if name.lower().endswith(SUFFIXES) and not name.startswith("."):
                 found = True
                 if os.path.normpath(file := os.path.join(path, name)) in patches:
-                    skip(file, f"it is a kustomization's patch; {RENDER}")
+                    skip(file, f"a kustomization's patch; {RENDER}")
                 else:
                     yield file
     if not found:

@@ -56,19 +56,19 @@ def _named(source: TextFile, skip: Skip, strict: bool) -> Iterator[Manifest]:
         yield manifest
     # A chart that renders nothing gives a blank line, and one that fails to render gives no byte at all.
     if manifest is None and source.size and not strict:
-        skip(source.name, "it holds no object")
+        skip(source.name, "no object in it")
 
 
 def _if_manifest(source: TextFile, skip: Skip, strict: bool) -> Iterator[Manifest]:
     if is_for_another_tool(source.name) and not is_manifest(source, strict=strict):
-        skip(source.name, f"it belongs to a chart or a kustomization; {RENDER}")
+        skip(source.name, f"part of a chart or a kustomization; {RENDER}")
         return
     try:
         yield from _manifests(source)
     except InputError:
         if is_manifest(source, strict=strict):  # asked only now, so that a dump is parsed once
             raise
-        skip(source.name, "it is not a manifest")
+        skip(source.name, "not a manifest")
 
 
 def _manifests(source: TextFile) -> Iterator[Manifest]:

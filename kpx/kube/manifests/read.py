@@ -115,13 +115,13 @@ class _Gathered:
             self.declared.kustomized[os.path.dirname(path)] = rewritten
 
     def notes(self) -> list[str]:
-        return [f"Skipped {some(paths)}: {reason}" for reason, paths in self.skipped.items()]
+        return [f"Skipped {some(paths)} ({reason})." for reason, paths in self.skipped.items()]
 
     def require_service(self, paths: Sequence[str]) -> None:
         if not self.of(Service):
             names = some("<stdin>" if path == "-" else path for path in paths)
-            reasons = [f"{names}: no Service found (other kinds are ignored)", *self.notes()]
-            raise InputError(printable(". ".join(reasons)))
+            skipped = f". {' '.join(self.notes())}" if self.skipped else ""
+            raise InputError(printable(f"{names}: no Service found (other kinds are ignored){skipped}"))
 
     def _declare(self, declared: Declarations, manifest: Manifest) -> None:
         if reason := declared.add_manifest(manifest.kind, manifest.body, manifest.origin):

@@ -82,7 +82,7 @@ class Answers:
         rest = self._unwatched.ask(question, connected)
         store = self._model.store
         services, slices = store.services.copy(), store.slices.copy()
-        everything = question == GetServices()
+        everything = not (question.name or question.address)
         # One that waits to be planned has no frontends yet, and would be listed as having none.
         names = (
             services.keys() & self._model.plans.copy() if everything else select(question, services, slices)
@@ -93,7 +93,7 @@ class Answers:
             if part.service in owned:
                 owned[part.service].append(part)
         for batch in _batches(names):
-            yield Batch([self._entry(services[name], owned[name]) for name in batch])
+            yield Batch([self._entry(services[name], owned[name], question.brief) for name in batch])
         for parts in _batches(orphans):
             yield Batch(orphans=parts)
         if question.name and not any(name.endswith(f"/{question.name}") for name in names):
@@ -102,11 +102,18 @@ class Answers:
         last = rest()
         yield replace(last, unwatched=[service for service in last.unwatched if service.id not in services])
 
-    def _entry(self, service: Service, slices: list[Slice]) -> Entry:
+    def _entry(self, service: Service, slices: list[Slice], brief: bool) -> Entry:
         plan, winners = self._model.plans.get(service.id) or Plan(), self._model.frontends
         lost = [(f.key, winner) for f in plan.frontends if (winner := winners.get(f.key)) is not f]
         statuses = [self._statuses.of(frontend.key) for frontend in plan.frontends]
-        return Entry(service, slices, plan.frontends, lost, statuses, plan.ejected)
+        pods = {e.address: e.pod for part in slices for e in part.endpoints if e.pod}
+        bare = brief and plan.frontends and not service.ingress and service.id not in self._model.failing
+        entry = Entry(
+            service.id, service.labels, pods, service, slices, plan.frontends, lost, statuses, plan.ejected
+        )
+        if bare:
+            entry.service, entry.slices = None, []
+        return entry
 
     def _condition(self) -> Condition:
         model, statuses, findings = self._model, self._statuses, self._model.findings()

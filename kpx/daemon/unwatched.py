@@ -45,7 +45,7 @@ class Unwatched:
                 )
         elif not question.address:
             lists.append(("Service", Selectors(f"!{PROXY_NAME_LABEL}", "spec.clusterIP=None")))
-        found = [each for wanted in lists for each in Collection(self._client, *wanted).read()[0]]
+        found = [each for wanted in lists for each in Collection(self._client, *wanted).read_cached("1")[0]]
         return Batch(
             # One that would be watched is merely on its way, and must not look as if it had rules.
             unwatched=[

@@ -1,6 +1,7 @@
 """What a command looks at: the objects, planned for one node."""
 
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -8,8 +9,6 @@ from kpx.config.settings import Settings
 from kpx.diagnose.report import Context, FrontendStatus
 from kpx.errors import KpxError
 from kpx.frontend import Key, Kind
-from kpx.kube.declared import Declarations
-from kpx.kube.manifests import BadEndpoints, inspect_manifests, read_manifests
 from kpx.kube.objects import HEADLESS_LABEL, Slice, Snapshot
 from kpx.plan.failing import Failing
 from kpx.plan.node import Host
@@ -17,6 +16,10 @@ from kpx.sync.host import local_host
 from kpx.sync.model import Model
 from kpx.sync.status import Status
 from kpx.text import some
+
+if TYPE_CHECKING:  # the readers of files are slow to import, and a daemon's state needs none
+    from kpx.kube.declared import Declarations
+    from kpx.kube.manifests import BadEndpoints
 
 Progress = Callable[[str, int], None]
 
@@ -59,6 +62,7 @@ class Live(Struct):
 
     clock: float  # what turns its monotonic time into Unix time
     statuses: dict[Key, Status] = {}
+    pods: dict[str, dict[bytes, str]] = {}  # by Service and address
     names: list[str] = []  # of every Service, when the one asked for is not there
 
 
@@ -69,9 +73,9 @@ class DesiredState(Struct):
     on_node: bool  # this machine is the node that the plan is for
     cluster_ips: frozenset[bytes]  # those that the node serves
     hidden: list[Slice] = []  # labelled headless, so that no proxy sees them
-    bad_endpoints: list[BadEndpoints] = []  # in files
+    bad_endpoints: "list[BadEndpoints]" = []  # in files
     live: Live | None = None
-    declared: Declarations | None = None
+    declared: "Declarations | None" = None
 
     @classmethod
     def of(cls, inputs: Inputs, snapshot: Snapshot, api_servers: tuple[bytes, ...] = ()) -> "DesiredState":
@@ -96,6 +100,14 @@ class DesiredState(Struct):
         served = frozenset(f.key.address for f in model.frontends.values() if f.kind == Kind.ClusterIP)
         return cls(model, snapshot, context, on_node, served, live=live)
 
+    def pods(self, service: str) -> dict[bytes, str]:
+        """The names of its endpoints' pods, by address."""
+        if self.live:
+            return self.live.pods.get(service, {})
+        return {
+            e.address: e.pod for part in self.model.store.slices_of(service) for e in part.endpoints if e.pod
+        }
+
     def status(self, key: Key) -> FrontendStatus | None:
         if self.live and (status := self.live.statuses.get(key)):
             return FrontendStatus.of(status, self.live.clock)
@@ -107,6 +119,8 @@ def read_desired(
 ) -> DesiredState:
     """Every namespace is read, since any may claim an address. `namespace` is for users who may not."""
     if inputs.files and inputs.for_findings:
+        from kpx.kube.manifests import inspect_manifests
+
         found = inspect_manifests(
             inputs.files, inputs.settings.node_name, recursive=inputs.recursive, workloads=inputs.workloads
         )
@@ -116,6 +130,8 @@ def read_desired(
         desired.context.notes += found.notes
         return desired
     if inputs.files:
+        from kpx.kube.manifests import read_manifests
+
         snapshot = read_manifests(inputs.files, inputs.settings.node_name, recursive=inputs.recursive)
         return DesiredState.of(inputs, snapshot)
     from kpx.kube.failures import ApiError

@@ -1,10 +1,10 @@
 """Puts together the answer of `kpx flows`: conntrack's entries, matched to frontends and endpoints."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
+from functools import cache
 
 from kpx.dataplane.connections import Flow, flows
 from kpx.diagnose.desired import DesiredState
-from kpx.diagnose.listing import pod_names
 from kpx.diagnose.node_report import Connection, FlowGroup, Flows
 from kpx.frontend import Frontend, Key, frontend_for
 from kpx.net import PROTOCOL_NAMES, format_target, make_target
@@ -32,14 +32,14 @@ def _uses(frontend: Frontend, target: bytes) -> bool:
 
 
 def each_connection(desired: DesiredState, services: Container[str]) -> Iterator[Connection]:
-    pods = _Pods(desired)
+    pod_of = _pod_finder(desired)
     for frontend, flow, endpoint in _flows(desired, services):
         yield Connection(
             frontend.service,
             str(flow.aim),
             format_target(flow.client),
             format_target(endpoint) if endpoint else None,
-            pods.of(frontend.service, endpoint),
+            pod_of(frontend.service, endpoint),
             flow.state,
             flow.answered,
         )
@@ -48,7 +48,7 @@ def each_connection(desired: DesiredState, services: Container[str]) -> Iterator
 def summary(desired: DesiredState, services: Container[str], *, idle_too: bool) -> Flows:
     """With `idle_too`, endpoints without a connection have their rows as well."""
     groups: dict[tuple[str, str, bytes], FlowGroup] = {}
-    pods = _Pods(desired)
+    pod_of = _pod_finder(desired)
 
     def group(frontend: Frontend, endpoint: bytes | None) -> FlowGroup:
         key = frontend.service, frontend.port_name, endpoint or b""
@@ -58,7 +58,7 @@ def summary(desired: DesiredState, services: Container[str], *, idle_too: bool) 
                 *key[:2],
                 PROTOCOL_NAMES[frontend.key.protocol],
                 format_target(endpoint) if endpoint else None,
-                pods.of(frontend.service, endpoint),
+                pod_of(frontend.service, endpoint),
                 any(_uses(sibling, key[2]) for sibling in siblings),
             )
         return groups[key]
@@ -80,12 +80,6 @@ def summary(desired: DesiredState, services: Container[str], *, idle_too: bool) 
     )
 
 
-class _Pods:
-    def __init__(self, desired: DesiredState) -> None:
-        self._store = desired.model.store
-        self._names: dict[str, dict[bytes, str]] = {}
-
-    def of(self, service: str, target: bytes | None) -> str | None:
-        if service not in self._names:
-            self._names[service] = pod_names(self._store, service)
-        return self._names[service].get(target[:-2]) if target else None
+def _pod_finder(desired: DesiredState) -> Callable[[str, bytes | None], str | None]:
+    pods = cache(desired.pods)
+    return lambda service, target: pods(service).get(target[:-2]) if target else None

@@ -22,6 +22,8 @@ class Claim(NamedTuple):
 def claims_of(model: Model, service: Service) -> list[Claim]:
     """Its frontends, won or lost, and the load balancer addresses that it asks to be left alone."""
     found = {f.key: Claim(f.key, f.kind, f.port_name) for f in model.plans[service.id].frontends}
+    if len(found) == 1 and not service.ingress:
+        return list(found.values())
     proxied = [entry.address for entry in service.ingress if entry.address and entry.proxied]
     for address in proxied if found else ():
         for port in service.ports:
@@ -47,15 +49,10 @@ def chosen(store: Store, namespace: str | None, selector: Selector | None) -> li
     ]
 
 
-def pod_names(store: Store, service: str) -> dict[bytes, str]:
-    """By address."""
-    return {e.address: e.pod for part in store.slices_of(service) for e in part.endpoints if e.pod}
-
-
 def listing(desired: DesiredState, namespace: str | None, selector: Selector | None = None) -> Listing:
     model, rows, skipped = desired.model, [], []
     for service in chosen(model.store, namespace, selector):
-        pods = pod_names(model.store, service.id)
+        pods = desired.pods(service.id)
         rows += [_row(desired, service.id, claim, pods) for claim in claims_of(model, service)]
         if reason := unplanned(model, service):
             skipped.append(Skipped(service.id, reason))

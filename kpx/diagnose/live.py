@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from kpx.diagnose.desired import DesiredState, Inputs, Live
 from kpx.diagnose.question import Name
 from kpx.frontend import Frontend, Key
-from kpx.kube.objects import Snapshot
+from kpx.kube.objects import Service, Snapshot
 from kpx.plan.service import Plan
 from kpx.query.client import Answer, ask
 from kpx.query.protocol import Batch, Entry, GetFrontends, GetServices, Header
@@ -35,11 +35,13 @@ def read_frontends(inputs: Inputs) -> DesiredState:
 
 def read_services(inputs: Inputs, question: GetServices) -> DesiredState:
     """A few Services are planned again, for their findings. For all of them the daemon's plans are taken."""
+    question = replace(question, brief=question == GetServices() and not inputs.replan)
     with ask(question) as answer:
         batches = list(answer.batches(Batch))
     header, entries = answer.header, [entry for batch in batches for entry in batch.entries]
     snapshot, live = _snapshot(header), Live(header.clock)
-    snapshot.services = [entry.service for entry in entries]
+    snapshot.services = [entry.service for entry in entries if entry.service]
+    live.pods = {entry.id: entry.pods for entry in entries}
     snapshot.slices = [part for entry in entries for part in entry.slices]
     for batch in batches:
         snapshot.services += batch.unwatched
@@ -47,11 +49,11 @@ def read_services(inputs: Inputs, question: GetServices) -> DesiredState:
         snapshot.unusable += batch.unusable
         live.names += batch.names
     model = _unplanned(inputs, header, snapshot)
-    if inputs.replan or question != GetServices():
+    if question.brief:
+        _adopt(model, entries)
+    else:
         model.store.touched.update(model.store.services)
         model.plan()
-    else:
-        _adopt(model, entries)
     if not inputs.replan:
         live.statuses = {
             f.key: status for e in entries for f, status in zip(e.claims, e.statuses, strict=True) if status
@@ -79,7 +81,8 @@ def _unplanned(inputs: Inputs, header: Header, snapshot: Snapshot) -> Model:
 def _adopt(model: Model, entries: list[Entry]) -> None:
     model.plans = dict.fromkeys(model.store.services, Plan())
     for entry in entries:
-        model.plans[entry.service.id] = Plan(entry.claims, ejected=entry.ejected)
+        model.store.services[entry.id] = entry.service or Service(entry.id, labels=entry.labels)
+        model.plans[entry.id] = Plan(entry.claims, ejected=entry.ejected)
         lost = dict(entry.lost)
         for claim in entry.claims:
             if winner := lost.get(claim.key, claim):

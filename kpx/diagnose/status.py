@@ -77,6 +77,9 @@ def daemon_problems(header: Header, condition: Condition) -> Iterator[str]:
         yield f"kpx has not synced since it started {duration(time.time() - header.started)} ago"
     if lost := [watch.kind for watch in header.service_watches if not watch.connected]:
         yield f"the API server has sent no {' or '.join(lost)} for {duration(header.age)}"
+    for finding in condition.findings:
+        if (finding.kind, finding.severity) == ("Node", "error"):
+            yield f"{finding.code}: {finding.cause}"
     if condition.failure:
         yield f"the last sync failed: {condition.failure}"
     if refused := sorted({s.service for _, s in condition.unsettled if s.state == "refused"}):

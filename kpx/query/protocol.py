@@ -62,6 +62,7 @@ class GetServices(Struct, tag=True):
     pod: str = ""
     address: bytes = b""
     port: int = 0
+    brief: bool = False  # all, without the objects that a listing does not need
 
 
 class GetCondition(Struct, tag=True):
@@ -120,7 +121,10 @@ class Header(Version):
 
 
 class Entry(Struct, array_like=True, gc=False):
-    service: Service
+    id: str
+    labels: tuple[tuple[str, str], ...]
+    pods: dict[bytes, str]  # by address
+    service: Service | None  # a brief answer leaves it and its slices out, where its claims say it all
     slices: list[Slice]
     claims: tuple[Frontend, ...]
     lost: list[tuple[Key, Frontend | None]]  # claims that did not win, and what did

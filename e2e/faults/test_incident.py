@@ -74,6 +74,7 @@ def test_status_describes_a_healthy_node(net, cluster, proxy, proxy_kind):
     cluster.apply(pods(GOOD, ports=[{"name": "other", "port": 8080}]))
     report = until(lambda: (found := ask(net.node, "status"))[0] == 1 and found[1], "the finding")
     assert [finding["code"] for finding in report["findings"]] == ["port-name-mismatch"]
+    assert ask(net.node, "check")[1]["findings"] == report["findings"]
 
 
 @one_mode

@@ -39,6 +39,7 @@ PLAIN_OVERRIDES = {
     "service-proxy-name": "service_proxy_name",
     "scheduler": "scheduler",
     "eject-failing-endpoints": "eject_failing_endpoints",
+    "drop-out-of-window": "drop_out_of_window",
     "traffic-metrics": "traffic_metrics",
     "iptables-accept-rules": "accept_rules",
     "iptables-mark-masq-chain": "mark_masq_chain",

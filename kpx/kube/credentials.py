@@ -184,7 +184,7 @@ def _log_in(access: Access) -> Future[_Login]:
 def _run_child(request: bytes, answer: Callable[[_Login], None]) -> None:
     """The child keeps kpx's terminal, on which a plugin may ask for a password."""
     ours, theirs = socket.socketpair()
-    argv = [sys.executable, "-P", str(Path(__file__).with_name("login.py")), str(theirs.fileno())]
+    argv = [sys.executable, "-PS", str(Path(__file__).with_name("login.py")), str(theirs.fileno())]
     with ours, theirs, ours.makefile("rb") as file, subprocess.Popen(argv, pass_fds=[theirs.fileno()]):
         theirs.close()
         ours.sendall(request)

@@ -4,6 +4,7 @@ The library's import then overlaps kpx's own, its memory is given back, and the 
 writes inline keys are gone at once. It reads one JSON request from the socket that it is given, and answers.
 """
 
+import gc
 import json
 import logging
 import os
@@ -54,6 +55,7 @@ def load(cluster: dict[str, Any], user: dict[str, Any], directory: str) -> dict[
 
 
 def main() -> None:
+    gc.disable()  # it would only slow the import down
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a terminal sends it here too
     logging.basicConfig(level=logging.ERROR, handlers=[_Raise()])
     with socket.socket(fileno=int(sys.argv[1])) as parent:

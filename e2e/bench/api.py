@@ -18,7 +18,9 @@ from e2e.bench.results import Results
 from e2e.bench.trial import Trial
 from e2e.faults.relay import Call as Relayed
 from e2e.faults.relay import Relay
+from e2e.lab.controlplane import PORT
 from e2e.lab.proxy import Proxy
+from e2e.lab.seal import LabError
 from e2e.lab.wait import until
 
 _WATCHED = ("services", "endpointslices", "nodes", "servicecidrs")
@@ -42,6 +44,16 @@ def _connections(trial: Trial) -> int:
     with trial.site.node.entered():
         names, values = re.findall("^Tcp: (.*)", Path("/proc/thread-self/net/snmp").read_text(), re.MULTILINE)
     return int(values.split()[names.split().index("ActiveOpens")])
+
+
+def _established(trial: Trial) -> set[str]:
+    """The local ends of the node's connections to the API server."""
+    return {
+        line.split()[2]
+        for line in trial.site.node.run(
+            "ss", "-Htn", "state", "established", f"dport = {PORT}"
+        ).stdout.splitlines()
+    }
 
 
 def traffic(trial: Trial) -> Result:
@@ -123,7 +135,7 @@ def outage(trial: Trial) -> Result:
 
 
 def frozen(trial: Trial) -> Result:
-    """How long until a proxy gives up a server that is stopped, and whose kernel still answers TCP."""
+    """How long until a proxy has left every connection to a stopped server, whose kernel answers TCP."""
     trial.ensure_serving()
     control = trial.lab.network.hosts["control"]
     pids = control.run("ip", "netns", "pids", control.namespace).stdout.split()
@@ -134,8 +146,13 @@ def frozen(trial: Trial) -> Result:
         trial.time(caller, changes.update(trial.lab))
     os.kill(server, signal.SIGSTOP)
     try:
-        before, began = _connections(trial), time.perf_counter()
-        until(lambda: _connections(trial) > before, "a new connection", 90)
+        before, began = _established(trial), time.perf_counter()
+        if not before:
+            raise LabError(f"{trial.name} has no connection to the API server")
+        while before & _established(trial):
+            if time.perf_counter() - began > trial.limit:
+                raise LabError(f"{trial.name} keeps its connections to a frozen server")
+            time.sleep(0.25)
         return {"seconds": time.perf_counter() - began}
     finally:
         os.kill(server, signal.SIGCONT)

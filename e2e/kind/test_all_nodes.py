@@ -1,15 +1,17 @@
 """`kpx status --all-nodes` from outside the cluster, on the pods that deploy/ makes."""
 
 import json
+import subprocess
+import sys
 
 from e2e.kind.cluster import CONTROL_PLANE, WORKER, WORKER2
-from e2e.kind.shell import run
 from e2e.lab.wait import until
 from kpx import __version__
 
 
 def rows():
-    report = json.loads(run("kpx", "status", "--all-nodes", "-o", "json", check=False))
+    argv = [sys.executable, "-m", "kpx", "status", "--all-nodes", "-o", "json"]
+    report = json.loads(subprocess.run(argv, stdout=subprocess.PIPE, timeout=120).stdout)
     return {row["node"]: row for row in report["nodes"]}
 
 

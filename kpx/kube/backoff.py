@@ -1,5 +1,7 @@
 """How long the client waits before it asks again. Half of each pause is random, to spread the nodes out."""
 
+import logging
+
 from tenacity import (
     RetryCallState,
     Retrying,
@@ -12,8 +14,11 @@ from tenacity.wait import wait_base
 
 from kpx.kube.failures import ApiError
 
+log = logging.getLogger(__name__)
+
 MAX_RETRY_AFTER = 60
 THROTTLED_ATTEMPTS = 10  # as client-go
+_WORTH_A_WARNING = 3
 
 
 def doubling(first: float, most: float) -> wait_base:
@@ -34,6 +39,8 @@ def through_throttling() -> Retrying:
 
     def pause(attempts: RetryCallState) -> float:
         error = attempts.outcome and attempts.outcome.exception()
+        if attempts.attempt_number == _WORTH_A_WARNING:
+            log.warning("%s. kpx is waiting to ask again", error)
         return (asked_for(error) if isinstance(error, ApiError) else 0) + BACK_OFF(attempts)
 
     throttled = retry_if_exception(lambda error: isinstance(error, ApiError) and error.status == 429)

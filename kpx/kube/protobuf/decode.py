@@ -31,7 +31,7 @@ def decode(kind: ObjectKind, data: bytes) -> Object:
     """Never raises: an object that does not fit the kind comes back as Unusable."""
     try:
         return _KINDS[kind](data)
-    except (ValueError, TypeError, OverflowError, DecodeError) as error:
+    except (ValueError, TypeError, OverflowError, OSError) as error:
         # The parser gives bytes for a string that is not UTF-8, and so a TypeError follows.
         return Unusable(identify(kind, data), kind, str(error))
 

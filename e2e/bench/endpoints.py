@@ -23,6 +23,7 @@ from e2e.bench.usage import cpu_seconds
 from e2e.lab.outage import How, Outage
 from e2e.lab.seal import LabError
 from e2e.lab.wait import until
+from kpx.dataplane import backends
 
 _ROUNDS, _SAMPLES = 60, 300
 _FAILING, _CONNECTIONS_A_SECOND, _TRAFFIC_SECONDS, _CLIENT_TIMEOUT = 1000, 1000, 6, 5
@@ -39,6 +40,8 @@ def watching(trial: Trial) -> Result:
     trial.ensure_serving()
     trial.stop()  # or it would put them back
     node, prober = trial.site.node, trial.site.prober
+    with node.entered():
+        heartbeat = backends.sightings((4,)).beat
     names = "filter-prerouting", "watch-output"
     chains = "".join(node.run("nft", "list", "chain", "ip", "kpx", name).stdout for name in names)
     removal = "".join(f"flush chain ip kpx {name}\ndelete chain ip kpx {name}\n" for name in names)
@@ -54,6 +57,9 @@ def watching(trial: Trial) -> Result:
             return time.perf_counter() - began
 
         def measure(then: str) -> tuple[float, float]:
+            if trial.name == "kpx-ejecting":
+                with node.entered():
+                    heartbeat()
             handshakes = filter(None, map(prober.handshake, islice(targets, _SAMPLES)))
             found = median(handshakes), median(round_trip() for _ in range(_SAMPLES))
             node.run("nft", "-f", "-", stdin=then)
@@ -91,7 +97,8 @@ class _Clients:
     def collect(self) -> None:
         for key, _ in self._selector.select(0):
             sock = key.data
-            self._end(sock, "failed" if sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) else "answered")
+            code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+            self._end(sock, "answered" if code in (0, errno.ECONNRESET) else "failed")  # closed with a reset
         late = time.perf_counter() - _CLIENT_TIMEOUT
         for sock in [sock for sock, began in self.waiting.items() if began < late]:
             self._end(sock, "failed")
@@ -199,11 +206,16 @@ def _rows(results: Results, size: str) -> Iterator[list[str]]:
             verdict(not udp["added"]),
         ]
         yield ["Conntrack sweeps for one that is removed", f"{udp['removed']:.0f}", "", ""]
-    if "set_up" in (cost := results.get(size, "kpx", "observing")):
-        more = {name: f"{100 * (cost[f'{name}_ratio'] - 1):+.1f} %" for name in ("set_up", "round_trip")}
-        met = verdict(cost["set_up_ratio"] < _SET_UP_SHARE)
-        yield ["Watching handshakes: connection set-up", more["set_up"], "under 5 %", met]
-        yield ["Watching handshakes: a round trip on an open connection", more["round_trip"], "", ""]
+    for proxy, label in (("kpx", "Watching handshakes"), ("kpx-ejecting", "The same with ejection on")):
+        if "set_up" in (cost := results.get(size, proxy, "observing")):
+            set_up, round_trip = (
+                f"{100 * (cost[f'{name}_ratio'] - 1):+.1f} %" for name in ("set_up", "round_trip")
+            )
+            target = (
+                ["under 5 %", verdict(cost["set_up_ratio"] < _SET_UP_SHARE)] if proxy == "kpx" else ["", ""]
+            )
+            yield [f"{label}: connection set-up", set_up, *target]
+            yield [f"{label}: a round trip on an open connection", round_trip, "", ""]
     for part, how in (("mass-refusal", "refuse"), ("mass-silence", "fall silent")):
         if "restored" in (mass := results.get(size, "kpx-ejecting", part)):
             label = f"{mass['failing']:,} endpoints {how} at once"

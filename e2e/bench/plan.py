@@ -84,7 +84,7 @@ def _everything(profile: Profile) -> set[tuple[str, str, str]]:
         | cells(profile.compared[:1], ["kpx", PEERS[1]], list(api.PARTS))
         | cells([profile.busy], ["kpx"], ["replace", "scrape", "churn", "flows", "pins"])
         | cells(profile.compared[:1], ["kpx"], ["planning", "udp-growth", "observing"])
-        | cells(profile.compared[:1], ["kpx-ejecting"], ["mass-refusal", "mass-silence"])
+        | cells(profile.compared[:1], ["kpx-ejecting"], ["observing", "mass-refusal", "mass-silence"])
         | cells([profile.busy], ["kpx-counting"], ["cold", "connect", "update", "scrape"])
         | cells([profile.emulated], ["kpx-ipvs", "kube-proxy-ipvs"], ["cold", "update"])
         | cells([profile.emulated], ["kpx-ipvs"], ["bulk"])

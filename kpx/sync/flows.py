@@ -67,6 +67,7 @@ class FlowCleaner:
         self._node: frozenset[bytes] = frozenset()
         self._flows, self._handshakes = _Due(), _Due()
         self._handed_over: set[Key] = set()
+        self._removed: set[Key] = set()  # and not yet swept, even if they have come back
 
     def hand_over(self, keys: Iterable[Key]) -> None:
         """Another proxy serves these now, so their flows stay when their removal is committed."""
@@ -85,6 +86,8 @@ class FlowCleaner:
                 if not frontend:
                     self.on_ended([key])
                     continue
+            if not frontend and key.protocol == UDP:
+                self._removed.add(key)
             if not (old and frontend) or _lost_a_target(old, frontend):
                 due.append(key)
         self._add(due)
@@ -92,7 +95,9 @@ class FlowCleaner:
     def check_all(self, node_port_addresses: Iterable[bytes], former: Iterable[Key] = ()) -> None:
         """Flows may have begun while the rules were missing, or lead to frontends that went meanwhile."""
         self._node = frozenset(node_port_addresses)
-        self._add([*self._live, *former])
+        gone = [key for key in former if key not in self._live]
+        self._removed.update(key for key in gone if key.protocol == UDP)
+        self._add([*self._live, *gone])
 
     def _add(self, keys: list[Key]) -> None:
         self._flows.add([key for key in keys if key.protocol == UDP])
@@ -107,9 +112,10 @@ class FlowCleaner:
         with self._flows.taken() as due:
             for family, keys in due.items():
                 began = time.monotonic()
-                gone = [key for key in keys if key not in self._live]
+                gone = [key for key in keys if key in self._removed]
                 deleted = sweep(family, keys, self._live, self._node)
                 if gone:
+                    self._removed.difference_update(gone)
                     self.on_ended(gone)
                 if self._on_sweep:
                     self._on_sweep(family, deleted, time.monotonic() - began)

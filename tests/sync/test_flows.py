@@ -46,3 +46,15 @@ def test_a_sweep_that_fails_is_due_again(swept, monkeypatch):
         cleaner.clean()
     cleaner.clean()
     assert swept == [new.key]
+
+
+@pytest.mark.parametrize("returns", [False, True])
+def test_a_removed_frontend_is_reported_once_after_its_sweep(swept, returns):
+    cleaner, old, ended = FlowCleaner(), frontend(UDP, 1), []
+    cleaner.on_ended = ended.extend
+    cleaner.committed([(old.key, old), (old.key, None), *[(old.key, old)] * returns])
+    assert ended == []
+    for _ in range(2):
+        cleaner.clean()
+        assert ended == [old.key]
+        cleaner.check_all(())

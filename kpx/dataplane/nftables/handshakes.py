@@ -11,6 +11,7 @@ from kpx.net import TCP, Family
 
 FAILED, WAITING, ANSWERING = "failed", "waiting", "answering"
 HEARTBEAT_PRIORITY = 0x6B707800  # only a process with CAP_NET_ADMIN or CAP_NET_RAW can send with it
+_SAMPLED = 32
 
 
 def declarations(family: Family) -> Iterator[str]:
@@ -21,7 +22,7 @@ def declarations(family: Family) -> Iterator[str]:
         # A frontend and an endpoint: it refused or missed a SYN, has one outstanding, or has just answered.
         (FAILED, pair, "1s", 16384),
         (WAITING, pair, "2s", 16384),
-        (ANSWERING, pair, "500ms", 65535),
+        (ANSWERING, pair, "1s", 65535),
         # A client and a frontend: its refusals are being hidden, or have been.
         ("retrying", pair, "2s500ms", 65535),
         ("retried", pair, "10s", 65535),
@@ -42,6 +43,7 @@ def _watching(family: Family, ipvs: bool) -> dict[str, list[str]]:
     pair = f"{frontend} . ct reply {ip} saddr . ct reply proto-src"
     client = f"ct original {ip} saddr . ct original proto-src . {frontend}"
     tcp = "ct protocol tcp"  # nft wants this before it handles a port
+    wait = f"add @{WAITING}~ {{ {pair} }}"
     unreachable = {
         4: "icmp type destination-unreachable icmp code != frag-needed",
         6: "icmpv6 type destination-unreachable",
@@ -59,7 +61,6 @@ def _watching(family: Family, ipvs: bool) -> dict[str, list[str]]:
     return {
         "arrived": [
             "ct status assured accept",
-            "iif lo accept",  # it was seen on its way out, and would now look like a second SYN
             # IPVS has yet to pick an endpoint, and then sends the packet through the output hook.
             *["ct status & (dnat | confirmed) == 0 accept"] * ipvs,
             *ours,
@@ -71,22 +72,28 @@ def _watching(family: Family, ipvs: bool) -> dict[str, list[str]]:
         ],
         "handshake": [
             "tcp flags & (syn | ack) == syn goto syn~",
+            "tcp flags & (syn | ack) == syn | ack goto syn-ack~",
             "ct direction original accept",
             "ct protocol != tcp accept",
-            "tcp flags & (syn | ack) == syn | ack goto syn-ack~",
             # Only the reset of a SYN has the ACK flag. A client whose connection was lost needs the others.
             "tcp flags & (rst | ack) == rst | ack goto refusal~",
             f"{unreachable} goto refusal~",
         ],
         "syn": [
-            f"{tcp} {pair} @{ANSWERING}~ accept",
-            "ct status confirmed goto failure~",
-            # This catches clients that give up before they would send a second SYN.
-            f"{tcp} add @{WAITING}~ {{ {pair} }}",
+            # One that comes in over loopback was confirmed on its way out, and is no second SYN.
+            "ct status confirmed iif != lo goto failure~",
+            # Some clients give up before they would send a second SYN. Following a first one adds a tenth to
+            # the cost of its handshake, so that is done for a sample, unless the endpoint could be ejected.
+            f"numgen random mod {_SAMPLED} 0 goto first-syn~",
+            "meta l4proto != @alive~ accept",
+            *among("retry", "goto first-syn~"),
         ],
-        "syn-ack": [f"{tcp} delete @{WAITING}~ {{ {pair} }} update @{ANSWERING}~ {{ {pair} }}"],
+        "first-syn": [f"{tcp} {pair} != @{ANSWERING}~ {wait}"],
+        "syn-ack": [
+            f"{tcp} {pair} @{WAITING}~ delete @{WAITING}~ {{ {pair} }} update @{ANSWERING}~ {{ {pair} }}"
+        ],
         "failure": [
-            f"{tcp} update @{FAILED}~ {{ {pair} }}",
+            f"{tcp} update @{FAILED}~ {{ {pair} }} {wait}",
             f"{tcp} ct protocol != @alive~ update @troubled~ {{ {frontend} }}",
         ],
         "refusal": ["jump failure~", "ct protocol != @alive~ accept", *among("retry", "goto hide~")],

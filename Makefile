@@ -82,7 +82,7 @@ bench bench-quick: setup
 IMAGE ?= localhost/kpx:dev
 MODES ?= nftables $(shell $(SEALED) ipvsadm --list >/dev/null 2>&1 && echo ipvs)
 export IMAGE
-.PHONY: image test-image e2e-kind e2e-kind-long cluster
+.PHONY: image test-image e2e-kind e2e-kind-long cluster bench-cluster
 
 image:
 	@scripts/build-image
@@ -98,6 +98,10 @@ e2e-kind e2e-kind-long: setup
 	@scripts/setup-kind $(MODES)
 	$(KIND) --released sh -ec 'for mode in $(MODES); do "$$@" --proxy $$mode; done' sh \
 		pytest -q --timeout 1500 e2e/kind -m '$(if $(filter e2e-kind,$@),not )long' $(ARGS)
+
+bench-cluster: setup
+	@scripts/setup-kind
+	$(KIND) python -m e2e.kind.cutoff
 
 cluster: setup
 	@scripts/setup-kind $(firstword $(MODES))

@@ -166,6 +166,13 @@ def _ipvs(results: Results, size: str) -> Rows:
     yield row("Bulk load, against `ipvsadm -R`", ours, theirs, 1)
 
 
+def _cutoff(results: Results) -> Rows:
+    for proxy in ("kpx", *PEERS):
+        if counts := results.get("kind", proxy, "cutoff"):
+            failed = f"{counts['failed']} of {counts['connections']}"
+            yield [proxy, failed, seconds(counts["slowest"]), seconds(counts["seconds"])]
+
+
 def _unfinished(results: Results) -> Rows:
     for size, proxy, part in results.stored():
         result = results.get(size, proxy, part)
@@ -208,6 +215,11 @@ def markdown(profile: Profile, results: Results) -> str:
         ),
         planning.markdown(results.get(profile.compared[0], "kpx", "planning")),
         endpoints.markdown(results, profile.compared[0]),
+        table(
+            "A node cut off in the kind cluster, from `make bench-cluster`",
+            ["", "Failed connections", "Slowest answer", "Until Kubernetes noticed"],
+            _cutoff(results),
+        ),
         table("Under load and at rest", ["", "kpx", "Target", "Result"], _under_load(results, profile)),
         table(
             f"The cost of `--traffic-metrics`: {profile.busy}",

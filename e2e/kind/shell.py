@@ -19,7 +19,7 @@ kpx runs on three nodes, and examples/ is in the namespace demo. Each endpoint s
   kubectl -n demo describe service reports
   kubectl -n kube-system exec daemonset/kpx -- kpx explain demo/search
   kubectl exec pod1 -- bash -c 'head -n 1 </dev/tcp/search.demo/80'
-  docker exec kpx-worker nft list ruleset
+  docker exec kpx-worker nft list table ip kpx
 
 Leaving this shell removes the cluster.
 """

@@ -101,7 +101,7 @@ def test_a_deployment_rolls_out_and_scales_down_with_no_failed_connection(cluste
         "metadata": {"name": "rolling"},
         "spec": spec,
     }
-    cluster.apply(deployment, service("rolling", labels, 30090))
+    cluster.apply(deployment, service("rolling", labels, 30070))
     cluster.rolled_out("deployment/rolling", "default")
 
     def settled(count, traffic):
@@ -144,7 +144,7 @@ def test_dns_answers_across_a_coredns_rollout(cluster):
 
 
 def test_a_dual_stack_service_answers_in_both_families(cluster):
-    cluster.apply(service("both", {"app": "traffic"}, 30091))
+    cluster.apply(service("both", {"app": "traffic"}, 30071))
     addresses = cluster.get("service", "both")["spec"]["clusterIPs"]
     assert [":" in address for address in addresses] == [False, True]
     pod, client, node = map(cluster.host, ("pod3", "client", WORKER))
@@ -152,7 +152,7 @@ def test_a_dual_stack_service_answers_in_both_families(cluster):
         ipv6 = ":" in address
         expect(pod, join(address, 80), "pod1", "far1")
         expect(node, join(address, 80), "pod1", "far1")
-        expect(client, join(node.address(ipv6), 30091), "pod1", "far1")
+        expect(client, join(node.address(ipv6), 30071), "pod1", "far1")
         assert probe(pod, join(address, 80), timeout=5).source == pod.address(ipv6)
 
 

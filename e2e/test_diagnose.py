@@ -185,6 +185,20 @@ def test_a_developer_can_check_their_own_namespace_from_off_the_node(net, develo
 
 
 @one_mode
+def test_a_context_gives_the_credentials_and_the_namespace(net, developer, tmp_path):
+    config = json.loads((tmp_path / "kubeconfig").read_text())
+    config["contexts"].append(
+        {"name": "shop", "context": {"cluster": "lab", "user": "lab", "namespace": "shop"}}
+    )
+    (tmp_path / "kubeconfig").write_text(json.dumps(config))
+    arguments = (developer, "--context=shop")
+    until(lambda: net.switch.run("kubectl", "kpx", "list", *arguments, check=False).stdout, "the Role")
+    assert ask(net.switch, "explain", "svc/db", *arguments)[1]["routes"][0]["service"] == "shop/db"
+    done = net.switch.run("kpx", "list", "-A", *arguments, check=False)
+    assert done.returncode == 2 and "missing permission" in done.stderr
+
+
+@one_mode
 def test_doctor_names_each_missing_permission_and_a_wrong_node_name(node, cluster, developer):
     code, report = ask(node, "doctor", developer)
     assert (code, [r["status"] for r in results(report, "rbac")]) == (1, ["error"] * 2 + ["warning"] * 3)

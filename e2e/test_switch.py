@@ -455,5 +455,5 @@ def test_switching_from_ipvs_mode_and_back_fails_no_connection(lab, kind):
         kpx.stop()
         lab.kube_proxy("ipvs")
         unbroken()
-        kpx.cleanup()
+        assert lab.spawn("kpx", "cleanup", "--wait").wait(120) == 0
         assert "kpx" not in lab.run("nft", "list", "tables")

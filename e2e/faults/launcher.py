@@ -75,7 +75,8 @@ def crashing_interpreter() -> str:
     """Stands in for Python in the children that kpx starts, and aborts as libnftables can."""
     path = SWITCHES / "python"
     switch, python = shlex.quote(str(SWITCHES / "crash-library")), shlex.quote(sys.executable)
-    path.write_text(f'#!/bin/sh\n[ -s {switch} ] && ulimit -c 0 && kill -ABRT $$\nexec {python} "$@"\n')
+    crash = f'case "$*" in *nftables*) [ -s {switch} ] && ulimit -c 0 && kill -ABRT $$;; esac'
+    path.write_text(f'#!/bin/sh\n{crash}\nexec {python} "$@"\n')
     path.chmod(0o755)
     return str(path)
 

@@ -1,12 +1,14 @@
 """Asks the kernel about iptables-legacy's tables. Running its programs would fork at every look."""
 
 import socket
+import struct
 from pathlib import Path
+from typing import NamedTuple
 
 from kpx.net import Family
 
 # <linux/netfilter_ipv4/ip_tables.h>, and the same for IPv6
-GET_INFO, GET_ENTRIES, INFO_SIZE = 64, 65, 84
+_GET_INFO, _GET_ENTRIES, _INFO, _ENTRIES = 64, 65, struct.Struct("=32s44sII"), struct.Struct("=32sI4x")
 STEMS: dict[Family, str] = {4: "ip", 6: "ip6"}
 _SOCKETS = {4: (socket.AF_INET, socket.IPPROTO_IP), 6: (socket.AF_INET6, socket.IPPROTO_IPV6)}
 
@@ -19,7 +21,22 @@ def table_names(family: Family) -> list[str]:
         return []
 
 
-def ask(family: Family, option: int, request: bytes, size: int) -> bytes:
+class Info(NamedTuple):
+    hooks: bytes  # where each built-in chain starts and ends
+    rules: int
+    size: int
+
+
+def info(family: Family, table: str) -> Info:
+    return Info(*_INFO.unpack(_ask(family, _GET_INFO, table.encode(), _INFO.size))[1:])
+
+
+def entries(family: Family, table: str, size: int) -> bytes:
+    """The table as the kernel keeps it, in which names and comments can be searched for."""
+    return _ask(family, _GET_ENTRIES, _ENTRIES.pack(table.encode(), size), _ENTRIES.size + size)
+
+
+def _ask(family: Family, option: int, request: bytes, size: int) -> bytes:
     import ctypes  # Python's getsockopt cannot send a request
 
     domain, level = _SOCKETS[family]

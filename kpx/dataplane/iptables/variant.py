@@ -16,6 +16,7 @@ from kpx.net import FAMILIES, Family
 
 _WAIT = "--wait=30"  # seconds for the lock that the legacy programs share
 _OUR_CHAINS = {"filter": tuple(HOOKS), "nat": (MARK_MASQ,)}
+_SIGNS = {"filter": b"KPX-", "nat": b"kpx\0"}  # of a chain's name, and of our rule's comment
 
 
 class Variant:
@@ -34,6 +35,7 @@ class Variant:
         raise NotImplementedError
 
     def may_have_ours(self, table: str) -> bool:
+        """It runs no program, so a node on which kpx never wrote these rules needs none."""
         raise NotImplementedError
 
     def is_default(self) -> bool:
@@ -71,7 +73,11 @@ class Nft(Variant):
         return [chain_state(self._kernel, Table(self.family, table), name) for name in _OUR_CHAINS[table]]
 
     def may_have_ours(self, table: str) -> bool:
-        return any(chain_state(self._kernel, Table(self.family, table), name) for name in _OUR_CHAINS[table])
+        where = Table(self.family, table)
+        if table == "nat":
+            rules = self._kernel.rules(where, MARK_MASQ)
+            return any(rule.comment == "kpx" or _SIGNS[table] in rule.code for rule in rules)
+        return any(self._kernel.has_chain(where, name) for name in _OUR_CHAINS[table])
 
     def remove_if_empty(self, table: str) -> None:
         where = Table(self.family, table)
@@ -86,14 +92,18 @@ class Legacy(Variant):
         return [name for name in legacy.table_names(self.family) if name in TABLES]
 
     def fingerprint(self, table: str) -> object:
-        """The table's size, its number of rules, and where each built-in chain starts."""
         if table in self.tables():
             with suppress(OSError):  # then its programs fail too, and say why
-                return legacy.ask(self.family, legacy.GET_INFO, table.encode(), legacy.INFO_SIZE)
+                return legacy.info(self.family, table)
         return None
 
     def may_have_ours(self, table: str) -> bool:
-        return table in self.tables() and find_program(self.name) is not None
+        if table not in self.tables():
+            return False
+        try:
+            return _SIGNS[table] in legacy.entries(self.family, table, legacy.info(self.family, table).size)
+        except OSError:  # it is being replaced, so its programs will have to say
+            return find_program(self.name) is not None
 
 
 def variants(kernel: Kernel, families: tuple[Family, ...] = FAMILIES) -> list[Variant]:

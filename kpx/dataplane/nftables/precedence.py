@@ -4,7 +4,6 @@ Add-ons and hostPorts count on coming before the proxy, so kpx normally runs aft
 rules are on the node it must run before those instead, because they go stale as soon as kube-proxy stops.
 """
 
-import struct
 import time
 from contextlib import suppress
 
@@ -15,8 +14,6 @@ from kpx.net import Family
 
 _NAT_CHAINS = ("KUBE-NODEPORTS", "KUBE-NODE-PORT")  # one of these is always there, in iptables and IPVS mode
 _LOOK_SECONDS = 1
-# <linux/netfilter_ipv4/ip_tables.h>, and the same for IPv6
-_INFO, _ENTRIES = struct.Struct("=32s48xI"), struct.Struct("=32sI4x")
 _SMALL_TABLE = 1 << 20
 
 
@@ -46,12 +43,10 @@ class Precedence:
         known_size, found = self._legacy.get(family, (0, False))
         with suppress(OSError):  # no such table, or it is being replaced: the last verdict stands
             if "nat" in legacy.table_names(family):
-                _, size = _INFO.unpack(legacy.ask(family, legacy.GET_INFO, b"nat", _INFO.size))
+                size = legacy.info(family, "nat").size
                 # A running kube-proxy's table changes all the time, and can be hundreds of megabytes.
                 if size != known_size and not (found and size > max(known_size // 2, _SMALL_TABLE)):
-                    table = legacy.ask(
-                        family, legacy.GET_ENTRIES, _ENTRIES.pack(b"nat", size), _ENTRIES.size + size
-                    )
+                    table = legacy.entries(family, "nat", size)
                     found = any(name.encode() + b"\0" in table for name in _NAT_CHAINS)
                     self._legacy[family] = size, found
         return found

@@ -166,6 +166,12 @@ DOUBTFUL = {
         {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "a", "namespace": "shop"}},
     ],
     "another copy of the application": [BACKEND, front(), front(namespace="staging")],
+    "a namesake whose twin has a Service": [
+        workload(name="twin"),
+        BACKEND,
+        front(),
+        front({"app": "billing"}, name="backend"),
+    ],
     "a namesake that has its Service": [BACKEND, front(), front({"app": "billing"}, name="backend")],
 }
 

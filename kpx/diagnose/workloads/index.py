@@ -58,9 +58,9 @@ class WorkloadIndex:
         # A finding names the first match, and a template is what its author edits.
         for workload in sorted(workloads, key=lambda each: each.kind == "Pod"):
             labels = _pod_labels(workload) | {_NAMESPACE: workload.namespace or "default"}
-            self._named.setdefault((labels[_NAMESPACE], workload.name), workload)
             if (alike := (frozenset(labels.items()), workload.ports)) not in seen:
                 seen.add(alike)
+                self._named.setdefault((labels[_NAMESPACE], workload.name), workload)
                 for key, value in labels.items():
                     self._having[key][value].add(len(self._workloads))
                 self._workloads.append(workload)

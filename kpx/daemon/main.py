@@ -25,7 +25,7 @@ from kpx.kube.client import Client
 from kpx.kube.credentials import Credentials
 from kpx.kube.events import EventWriter
 from kpx.kube.watch import watchers
-from kpx.plan.node import UNSUPPORTED
+from kpx.plan.node import UNSUPPORTED, node_rules
 from kpx.query.protocol import Watch
 from kpx.serve import Health, Metrics, Server
 from kpx.sync.flows import FlowCleaner
@@ -56,6 +56,7 @@ def run(settings: Settings, credentials: Credentials) -> None:
         addresses = AddressWatch()  # before the first look, so that no change falls in between
         model = Model(settings, Store(), local_host(settings=settings))
         model.expects_node = True
+        dataplane.prepare(node_rules(settings, None, model.host, ()))  # while the API server answers
         health, metrics = Health(settings.sync_period), Metrics()
         server, events = Server(settings, health, metrics), EventWriter(client, settings.node_name)
         flows = FlowCleaner(metrics.conntrack_cleaned)

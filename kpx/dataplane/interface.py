@@ -52,6 +52,9 @@ class Dataplane(Protocol):
     def check(self) -> None:
         """Raise KpxError, with no rule changed, if this node cannot run the back end."""
 
+    def prepare(self, rules: NodeRules) -> None:
+        """Begin in the background what the first `apply` will need if it has these rules. Optional."""
+
     def apply(self, rules: NodeRules, changes: Changes, deadline: float | None = None) -> Outcome:
         """Program the changes. The first call replaces whatever an earlier run left.
 

@@ -37,6 +37,9 @@ class Ipvs:
             )
         check_scheduler(self._settings.ipvs.scheduler)
 
+    def prepare(self, rules: NodeRules) -> None:
+        self._nftables.prepare(rules)
+
     def apply(self, rules: NodeRules, changes: Changes, deadline: float | None = None) -> Outcome:
         if self._programmer is None:
             front = self._nftables

@@ -3,6 +3,7 @@
 import errno
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -22,7 +23,7 @@ from kpx.dataplane.nftables.messages import Table
 from kpx.dataplane.nftables.precedence import Precedence
 from kpx.dataplane.nftables.render import render
 from kpx.dataplane.nftables.skeleton import Skeleton
-from kpx.dataplane.nftables.staging import hook_up
+from kpx.dataplane.nftables.staging import Compiled, compile_generation, hook_up
 from kpx.dataplane.nftables.writer import TableDamaged, Writer, commit_in_parts
 from kpx.dataplane.totals import Totals, service_port
 from kpx.frontend import Frontend, Key, NodeRules, Pool, Traffic
@@ -58,6 +59,7 @@ class Nftables:
         )
         self._live: _Live | None = None
         self._stale = True  # the next `apply` is a full load
+        self._prepared: Future[Compiled] | None = None
         self._totals: Totals[tuple[int, Key]] = Totals()
         self._swept: deque[Key] = deque()
 
@@ -75,6 +77,11 @@ class Nftables:
     def check(self) -> None:
         self.kernel.has_table(Table(4, TABLE))
         find_binding()
+
+    def prepare(self, rules: NodeRules) -> None:
+        worker = ThreadPoolExecutor(1, "compile")
+        self._prepared = worker.submit(lambda: compile_generation(self._skeletons(rules)))
+        worker.shutdown(wait=False)
 
     def live_keys(self) -> set[Key]:
         """The frontends that the node's rules hold, whoever wrote them."""
@@ -108,7 +115,9 @@ class Nftables:
         mode = "ipvs" if self._under_ipvs else "nftables"
         markers = {f: Marker(str(LAYOUT_VERSION), self._source, mode, rules=digests[f]) for f in digests}
         commits, early = kernel.foreign_commits(), set(filter(self._precedence.comes_first, skeletons))
-        writer, outcome = load.load(kernel, skeletons, markers, early, rules, frontends, generation)
+        prepared, self._prepared = self._prepared, None
+        ready = prepared.result() if prepared else None
+        writer, outcome = load.load(kernel, skeletons, markers, early, rules, frontends, generation, ready)
         drift = Drift(kernel, writer, self._compare, commits, self._audit_period)
         writer.is_damage = partial(_is_damage, drift)
         if previous:

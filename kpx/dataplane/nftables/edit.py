@@ -6,7 +6,7 @@ For any other change the frontend is written anew in its other bank, and its one
 there. What it leaves behind is deleted after a grace period.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
@@ -37,7 +37,7 @@ class Edit:
         self._cleared: list[tuple[Key, int]] = []
         self._taken: list[tuple[Family, Chain]] = []
         self._freed: list[tuple[Family, Chain]] = []
-        self._users: dict[Family, Counter[Element]] = {family: Counter() for family in FAMILIES}
+        self._users: dict[Family, dict[Element, int]] = {family: defaultdict(int) for family in FAMILIES}
         self._added: dict[tuple[Family, str], list[bytes]] = defaultdict(list)
         self._removed: dict[tuple[Family, str], list[bytes]] = defaultdict(list)
 
@@ -48,8 +48,9 @@ class Edit:
         for gone in old:
             self._removed[family, gone.set].append(messages.element(gone.key))
             self.size += 1
+        added = self._added
         for name, key, value, comment in new:
-            self._added[family, name].append(messages.element(key, value, comment))
+            added[family, name].append(messages.element(key, value, comment))
             self.size += 1
 
     def set_entry(self, key: Key, entry: Entry | None, frontend: Frontend | None) -> None:
@@ -59,7 +60,8 @@ class Edit:
             new = self._change_endpoints(old, entry, frontend, moves)
         else:
             new = self._write_bank(entry, frontend, old) if entry else None
-            self._left += [old] if old else []
+            if old:
+                self._left.append(old)
         self._placed[key] = new
         self.set_elements(
             family,
@@ -81,7 +83,8 @@ class Edit:
         known = len(chains.new)
         new = generation.place(entry, frontend, bank)
         self._taken += [(family, chain) for chain in new.chains()]
-        self.size += sum(_CHAIN_COST + 2 * len(chains.sources.get(chain, ())) for chain in chains.new[known:])
+        for chain in chains.new[known:]:
+            self.size += _CHAIN_COST + 2 * len(chains.sources.get(chain, ()))
         self.set_elements(family, (), new.bank_elements())
         for role, pool in enumerate(entry.pools):
             if pool:

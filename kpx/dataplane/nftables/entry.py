@@ -83,7 +83,7 @@ def node_elements(rules: NodeRules, family: Family) -> set[Element]:
 
 def common_port(targets: Sequence[bytes]) -> bytes:
     port = targets[0][-2:]
-    return port if len({target[-2:] for target in targets}) == 1 else b""
+    return b"" if [target for target in targets if target[-2:] != port] else port
 
 
 def _slots(scheduler: Scheduler | None, pool: Pool | None) -> Slots | None:

@@ -16,7 +16,7 @@ from kpx.dataplane.nftables.marker import Marker, read_marker
 from kpx.dataplane.nftables.messages import Table
 from kpx.dataplane.nftables.reader import Reader, stored_frontends
 from kpx.dataplane.nftables.skeleton import Skeleton
-from kpx.dataplane.nftables.staging import Staging
+from kpx.dataplane.nftables.staging import Compiled, Staging
 from kpx.dataplane.nftables.writer import Writer, commit_in_parts
 from kpx.frontend import Frontend, Key, NodeRules
 from kpx.net import FAMILIES, Family
@@ -42,10 +42,11 @@ def load(
     rules: NodeRules,
     frontends: Mapping[Key, Frontend],
     previous: Generation | None,
+    ready: Compiled | None,
 ) -> tuple[Writer, Outcome]:
     """`previous` is what this process last wrote. The writer that is returned is the live generation's."""
     inherited = live_services(kernel)
-    staging = Staging(kernel, skeletons)
+    staging = Staging(kernel, skeletons, ready)
     generation = Generation(staging.generation, rules.count_traffic)
     writer = Writer(kernel, generation, lambda _: not staging.is_intact())
     writer.set_rules(rules)

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from struct import Struct
 from typing import NamedTuple
 
 from kpx.dataplane import netlink
@@ -21,7 +20,6 @@ _ADDRESS_TYPES = {4: 7, 6: 8}  # nft's own data types, which it needs to list a 
 _BIG_ENDIAN, _INTERVAL_END = 2, 1
 _ELEMENT_BYTES = 60000  # a nested attribute's length has 16 bits
 _COMMENT_BYTES = 127  # nft will not load a longer one back
-_HEAD = Struct("=HH")
 
 Interval = tuple[bytes, bytes]  # the first and the last address
 
@@ -98,18 +96,19 @@ def verdict(kind: int, code: int, chain: str = "") -> bytes:
     return nest(kind, nest(2, be32(1, code), text(2, chain) if chain else b""))
 
 
-@cache
-def _data_head(kind: int, size: int) -> bytes:
-    return nest(kind, attr(1, bytes(size)))[:8]
-
-
 def element(key: bytes, value: bytes = b"", comment: str = "", more: bytes = b"") -> bytes:
-    body = _data_head(1, len(key)) + key + more
-    if value:
-        body += _data_head(2, len(value)) + value.ljust(4, b"\0")
     if comment:
-        body += attr(6, _comment(comment))
-    return _HEAD.pack(len(body) + 4, 1 | netlink.NESTED) + body
+        more += attr(6, _comment(comment))
+    head, middle, padding = _frame(len(key), len(value), len(more))
+    return b"".join((head, key, middle, value, padding, more))
+
+
+@cache
+def _frame(key_size: int, value_size: int, more_size: int) -> tuple[bytes, bytes, bytes]:
+    """What comes before an element's key, before its value and after that."""
+    value = nest(2, attr(1, bytes(value_size))) if value_size else b""
+    whole = nest(1, nest(1, attr(1, bytes(key_size))), value, bytes(more_size))
+    return whole[:12], value[:8], value[8 + value_size :]
 
 
 def jump_element(key: bytes, chain: str) -> bytes:
@@ -133,10 +132,6 @@ def interval_elements(intervals: Iterable[Interval]) -> list[bytes]:
 
 def address_elements(key: bytes, numbered: Iterable[tuple[int, bytes]], size: int) -> list[bytes]:
     """The hot path of a full load: everything but the number and the target's address is packed once."""
-    head, middle, order = _address_head(len(key), size) + key, _data_head(2, size), sys.byteorder
+    head, middle, _ = _frame(len(key) + 4, size, 0)
+    head, order = head + key, sys.byteorder
     return [b"%b%b%b%b" % (head, n.to_bytes(4, order), middle, target[:size]) for n, target in numbered]
-
-
-@cache
-def _address_head(key_size: int, size: int) -> bytes:
-    return element(bytes(key_size + 4), bytes(size))[:12]

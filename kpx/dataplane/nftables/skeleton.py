@@ -198,8 +198,8 @@ class Skeleton:
     def _differing_bits(self) -> Iterator[str]:
         """nft cannot compare two fields. Most packets leave at the first or second bit."""
         ip, size = self._ip, len(ANY[self._family])
-        zero = ip_address(bytes(size))
-        for bit in (ip_address((1 << n).to_bytes(size)) for n in range(size * 8)):
+        zero = str(ip_address(bytes(size)))
+        for bit in (str(ip_address((1 << n).to_bytes(size))) for n in range(size * 8)):
             for source, destination in (("!=", "=="), ("==", "!=")):
                 yield f"{ip} saddr & {bit} {source} {zero} {ip} daddr & {bit} {destination} {zero} return"
 

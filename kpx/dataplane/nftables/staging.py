@@ -52,30 +52,44 @@ def hook_up(table: Table, chains: Mapping[str, Hook], generation: int | None) ->
             yield table.add_rule(name, statements.goto(versioned(hook.target, generation)).code)
 
 
+class Compiled(NamedTuple):
+    """The fixed rules of a generation that is yet to be loaded."""
+
+    generation: int
+    text: str
+    batch: list[bytes]
+
+
+def _text(skeletons: Mapping[Family, Skeleton], generation: int) -> str:
+    return "".join(skeleton.text(generation) for skeleton in skeletons.values())
+
+
+def compile_generation(skeletons: Mapping[Family, Skeleton]) -> Compiled:
+    """Its number is random, so that a ruleset that an administrator saved loads beside it without a clash."""
+    generation = random.randrange(10**5, 10**6)
+    text, unpin = _text(skeletons, generation), versioned(UNPIN_CHAIN, generation)
+    rules = [Table(family, TABLE).add_rule(unpin, statements.unpin(family).code) for family in skeletons]
+    return Compiled(generation, text, library.compile_rules(text) + rules)
+
+
 class Staging:
     """Packets see none of the new generation until `go_live`, and then all of it.
 
     Nothing that serves packets is deleted before then, so a load that fails at any step changes nothing.
     """
 
-    def __init__(self, kernel: Kernel, skeletons: Mapping[Family, Skeleton]) -> None:
+    def __init__(self, kernel: Kernel, skeletons: Mapping[Family, Skeleton], ready: Compiled | None) -> None:
         self._kernel, self._skeletons = kernel, skeletons
         self._tables = [Table(family, TABLE) for family in skeletons]
         present = [table for table in (Table(f, TABLE) for f in FAMILIES) if kernel.has_table(table)]
         dormant = [table for table in present if kernel.is_dormant(table)]
         self.old = {t: Found(kernel.hooks(t), kernel.sets(t)) for t in present if t not in dormant}
         used = {generation_of(name) for found in self.old.values() for name in (*found.chains, *found.sets)}
-        # At random, so that a ruleset that an administrator saved loads beside the live one without a clash.
-        self.generation = random.choice(
-            [n for n in random.sample(range(10**5, 10**6), len(used) + 1) if n not in used]
-        )
-        batch = library.compile_rules("".join(s.text(self.generation) for s in skeletons.values()))
-        for table in self._tables:
-            batch.append(
-                table.add_rule(versioned(UNPIN_CHAIN, self.generation), statements.unpin(table.family).code)
-            )
+        while not ready or ready.generation in used or ready.text != _text(skeletons, ready.generation):
+            ready = compile_generation(skeletons)
+        self.generation = ready.generation
         self._discard_unfinished()
-        library.commit(kernel, [*(table.delete() for table in dormant), *self._misfits(), *batch])
+        library.commit(kernel, [*(table.delete() for table in dormant), *self._misfits(), *ready.batch])
         self._checksums = {table.family: self._checksum(table) for table in self._tables}
 
     def _discard_unfinished(self) -> None:

@@ -24,7 +24,10 @@ def main() -> None:
         parser.error("name a command, such as bash")
     os.environ["PATH"] = search_path()
     try:
-        kpx = options.prebuilt or images.build(options.image)
+        if options.prebuilt:
+            kpx = images.save(options.prebuilt, images.KPX_ARCHIVE)
+        else:
+            kpx = images.build(options.image, images.KPX_ARCHIVE)
         found = images.prepare(kpx, options.node_image, options.test_image, options.released)
     except (LabError, subprocess.CalledProcessError) as error:
         sys.exit(str(error))

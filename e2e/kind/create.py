@@ -33,9 +33,14 @@ HERE = Path(__file__).parent
 LOGS = ROOT / "build/kind-logs"
 
 
-def import_image(archive: str, name: str) -> None:
-    loaded = run("docker", "load", "--quiet", f"--input={archive}").split()[-1]
-    run("docker", "tag", loaded, name)
+def import_images(archives: Mapping[str, str]) -> None:
+    """Names are given last, since an archive may bring one of them along for another image."""
+    ids = {}
+    for archive in set(archives.values()):
+        loaded = run("docker", "load", "--quiet", f"--input={archive}").split()[-1]
+        ids[archive] = run("docker", "image", "inspect", "--format={{.Id}}", loaded).strip()
+    for name, archive in archives.items():
+        run("docker", "tag", ids[archive], name)
 
 
 def create_nodes(cluster: Cluster) -> None:
@@ -59,8 +64,7 @@ def create(archives: Mapping[str, str]) -> None:
     print("Creating the cluster", flush=True)
     STATE.mkdir()
     cluster = Cluster()
-    for name, archive in archives.items():
-        import_image(archive, name)
+    import_images(archives)
     create_nodes(cluster)
     cluster.save_kube_proxy()
     # DNS stays off the control plane, so that it goes on answering while a test restarts that node.

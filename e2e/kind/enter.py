@@ -11,13 +11,13 @@ from pathlib import Path
 
 from e2e.kind import images
 from e2e.kind.cluster import IMAGE, STATE, Cluster, run
-from e2e.kind.create import import_image
+from e2e.kind.create import import_images
 from e2e.lab.seal import ROOT, is_sealed, search_path
 
 # A full build is needed only when one of these files changes. Other changes are laid over it.
 _INPUTS = b"".join((ROOT / name).read_bytes() for name in ("Dockerfile", "requirements.txt"))
 _TAG = f"built-{hashlib.sha256(_INPUTS).hexdigest()[:12]}"
-_BUILT, _IMPORTED, _ARCHIVE = f"localhost/kpx:{_TAG}", STATE / _TAG, images.ARCHIVES / "kpx.tar"
+_BUILT, _IMPORTED = f"localhost/kpx:{_TAG}", STATE / _TAG
 _DOCKERFILE = f"""FROM {_BUILT}
 COPY kpx /tmp/kpx
 COPY image-entrypoint.py /usr/local/bin/kpx
@@ -41,7 +41,7 @@ def find_cluster() -> str:
 def reload() -> None:
     """Put this checkout's source on top of a full build."""
     if not _IMPORTED.exists():
-        import_image(str(_ARCHIVE), _BUILT)
+        import_images({_BUILT: str(images.KPX_ARCHIVE)})
         _IMPORTED.touch()
     with tempfile.TemporaryDirectory(dir=STATE) as context:
         shutil.copytree(ROOT / "kpx", f"{context}/kpx", ignore=shutil.ignore_patterns("__pycache__"))
@@ -59,7 +59,7 @@ def main() -> None:
     if not is_sealed():
         pid = find_cluster()
         if options.reload and not Path(f"/proc/{pid}/root{_IMPORTED}").exists():
-            images.save(images.build(_BUILT), _ARCHIVE)
+            images.build(_BUILT, images.KPX_ARCHIVE)
         enter = ["nsenter", f"--target={pid}", "--net", "--mount", "--pid", f"--wdns={Path.cwd()}"]
         os.execvp("nsenter", [*enter, sys.executable, "-m", "e2e.kind.enter", *sys.argv[1:]])
     os.environ["DOCKER_HOST"] = "unix:///run/docker.sock"

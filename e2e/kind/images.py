@@ -14,6 +14,7 @@ from e2e.lab.seal import ROOT, LabError
 NODE_IMAGE = "localhost/kpx-node:dev"
 KINDS_OWN = "kindest/node:v1.34.3"
 ARCHIVES = ROOT / "build/kind-images"
+KPX_ARCHIVE = ARCHIVES / "kpx.tar"
 _BUILT_NODE = ROOT / ".tools/kind-node.tar"
 _ROOT = [] if os.geteuid() == 0 else ["sudo"]  # scripts/build-image uses root's buildah store
 
@@ -29,26 +30,30 @@ def _in_docker(image: str) -> bool:
     return not image.startswith("localhost/") and _succeeds("docker", "pull", image)
 
 
-def save(image: str, archive: Path) -> Path:
-    """`image` is an archive already, or is in Docker's store, in its registries or in buildah's store."""
-    if Path(image).is_file():
-        return Path(image).resolve()
+def _export(image: str, archive: Path, from_docker: bool) -> Path:
     archive.parent.mkdir(parents=True, exist_ok=True)
     archive.unlink(missing_ok=True)
-    if _in_docker(image):
+    if from_docker:
         subprocess.run(["docker", "save", f"--output={archive}", image], check=True)
     elif not _succeeds(*_ROOT, "buildah", "push", image, f"docker-archive:{archive}:{image}"):
         raise LabError(f"the image {image} is not a file, and neither Docker nor buildah has it")
     return archive
 
 
-def build(image: str, source: Path = ROOT) -> str:
-    """With Docker where it can pull the base, and otherwise with buildah on a base from debootstrap."""
-    default = {"ENGINE": "docker"} if _in_docker("debian:bookworm-slim") else {"BASE": "debootstrap"}
+def save(image: str, archive: Path) -> Path:
+    """`image` is an archive already, or is in Docker's store, in its registries or in buildah's store."""
+    return Path(image).resolve() if Path(image).is_file() else _export(image, archive, _in_docker(image))
+
+
+def build(image: str, archive: Path, source: Path = ROOT) -> Path:
+    """With Docker where it has the base, and otherwise with buildah, by default on a debootstrap base."""
+    base = os.environ.get("BASE", "")
+    docker = base != "debootstrap" and _in_docker(base or "debian:bookworm-slim")
+    choice = {"ENGINE": "docker"} if docker else {"ENGINE": "buildah", "BASE": base or "debootstrap"}
     print(f"Building {image}", flush=True)
-    environment = default | dict(os.environ) | {"IMAGE": image}
+    environment = os.environ | choice | {"IMAGE": image}
     subprocess.run([source / "scripts/build-image"], env=environment, stdout=subprocess.DEVNULL, check=True)
-    return image
+    return _export(image, archive, docker)  # the other store may have an older image of this name
 
 
 def released(archive: Path) -> Path:
@@ -59,7 +64,7 @@ def released(archive: Path) -> Path:
     except LabError:
         with tempfile.TemporaryDirectory() as source:
             export_released(Path(source))
-            return save(build(image, Path(source)), archive)
+            return build(image, archive, Path(source))
 
 
 def export_released(directory: Path) -> None:
@@ -78,9 +83,9 @@ def node(image: str, archive: Path) -> Path:
     return _BUILT_NODE
 
 
-def prepare(kpx: str, node_image: str, test: str, with_released: bool) -> dict[str, Path]:
+def prepare(kpx: Path, node_image: str, test: str, with_released: bool) -> dict[str, Path]:
     """The archive for each of the names that the cluster uses."""
-    archives = {IMAGE: save(kpx, ARCHIVES / "kpx.tar")}
+    archives = {IMAGE: kpx}
     archives[TEST_IMAGE] = save(test, ARCHIVES / "test.tar") if test else archives[IMAGE]
     archives[NODE_IMAGE] = node(node_image, ARCHIVES / "node.tar")
     if with_released:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from e2e.bench import api, bulk, changes, cliffs, endpoints, parts, stress
+from e2e.bench import api, bulk, changes, cliffs, commands, endpoints, parts, stress
 from e2e.bench.trial import PROXIES, Effort, Trial
 
 # In the order they run. A restart is late, since a capped one leaves no proxy to go on with.
@@ -24,6 +24,7 @@ PARTS: dict[str, Callable[[Trial], parts.Result]] = {
     "pins": stress.pins,
     **api.PARTS,
     **cliffs.PARTS,
+    **commands.PARTS,
     **endpoints.PARTS,
 }
 CONNECT = "connect"
@@ -85,6 +86,7 @@ def _everything(profile: Profile) -> set[tuple[str, str, str]]:
         | cells([profile.busy], ["kpx"], ["replace", "scrape", "churn", "flows", "pins"])
         | cells(profile.compared[:1], ["kpx"], ["planning", "udp-growth", "observing"])
         | cells(profile.compared[:1], ["kpx-ejecting"], ["observing", "mass-refusal", "mass-silence"])
+        | cells([profile.busy], ["kpx"], list(commands.PARTS))
         | cells([profile.busy], ["kpx-counting"], ["cold", "connect", "update", "scrape"])
         | cells([profile.emulated], ["kpx-ipvs", "kube-proxy-ipvs"], ["cold", "update"])
         | cells([profile.emulated], ["kpx-ipvs"], ["bulk"])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from e2e.bench import api, cliffs, endpoints, planning
+from e2e.bench import api, cliffs, commands, endpoints, planning
 from e2e.bench.figures import Figure, Unit, figure, judge, megabytes, number, seconds, show, table, verdict
 from e2e.bench.plan import NO_PROXY, PEERS, Profile
 from e2e.bench.results import Results
@@ -219,6 +219,11 @@ def markdown(profile: Profile, results: Results) -> str:
             "A node cut off in the kind cluster, from `make bench-cluster`",
             ["", "Failed connections", "Slowest answer", "Until Kubernetes noticed"],
             _cutoff(results),
+        ),
+        table(
+            f"Commands on a node: {profile.busy}",
+            ["", "kpx", "Target", "Result"],
+            commands.rows(*(results.get(profile.busy, "kpx", part) for part in commands.PARTS)),
         ),
         table("Under load and at rest", ["", "kpx", "Target", "Result"], _under_load(results, profile)),
         table(

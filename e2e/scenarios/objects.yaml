@@ -128,6 +128,17 @@
         - {to: 10.96.1.1:80, protocols: [UDP], shares: {far1: 33, far1:8081: 33, pod1: 33}}
         - {to: 10.96.1.2:80, reach: [pod1, pod2]}
 
+- name: a dead pod's copy on this node does not hide the ready pod that has its address
+  better: kube-proxy prefers the local copy even when it is not ready
+  protocols: [TCP]
+  steps:
+    - services:
+        web: {clusterIP: 10.96.1.1, endpoints: [far1]}
+      slices:
+        dead: {service: web, endpoints: [{at: far1, nodeName: n1, ready: false, serving: false, terminating: true}]}
+      expect:
+        - {to: 10.96.1.1:80, reach: [far1]}
+
 - name: a slice may come before its Service, and outlive it
   steps:
     - slices:

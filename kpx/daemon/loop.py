@@ -85,6 +85,7 @@ class Loop:
         if isinstance(item, Verdicts):
             for service, failing in item.by_service.items():
                 self._model.set_failing(service, failing)
+            self._schedule.drifted()  # an ejection is as urgent as a repair
             return
         if isinstance(item, Host):
             self._model.host = item

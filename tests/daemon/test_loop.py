@@ -14,16 +14,17 @@ from kpx.net import UDP
 from kpx.plan.node import Host
 from kpx.serve import Health, Metrics
 from kpx.sync.model import Model
+from kpx.sync.monitor import Verdicts
 from kpx.sync.reconciler import Reconciler
 from kpx.sync.store import Store
 
 
 class Node:
-    def __init__(self):
+    def __init__(self, min_sync_period=0):
         self.calls, self.defers, self.down, self.cleaned = [], "", False, []
         self.server, self.health, metrics = Mock(), Health(30), Metrics()
         flows = Mock(committed=lambda changes: self.cleaned.extend(f.service for _, f in changes))
-        model = Model(Settings("n1", min_sync_period=0), Store(), Host())
+        model = Model(Settings("n1", min_sync_period=min_sync_period), Store(), Host())
         reconciler = Reconciler(model, self, flows)
         self.statuses = reconciler.statuses
         reporter = Reporter(model, metrics, Mock())
@@ -106,3 +107,17 @@ def test_a_failed_sync_is_the_error_of_what_is_pending_and_is_retried(node):
     while node.statuses.pending:
         node.loop.turn()
     assert node.statuses.of(key).state == "programmed"
+
+
+def test_a_verdict_on_an_endpoint_does_not_wait_for_the_minimum_sync_period(monkeypatch):
+    monkeypatch.setattr("gc.freeze", lambda: None)
+    node = Node(min_sync_period=3600)
+    for kind in ("Service", "EndpointSlice", "Node", "ServiceCIDR"):
+        node.loop.post(Listed(kind, []))
+    node.loop.turn()
+    node.scale(1, 1)
+    node.loop.turn()
+    assert len(node.calls) == 1
+    node.loop.post(Verdicts({"shop/s1": {}}))
+    node.loop.turn()
+    assert len(node.calls) == 2

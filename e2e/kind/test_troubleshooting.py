@@ -300,9 +300,7 @@ def test_the_conntrack_table_is_full(cluster, pod1):
     node, timeout = cluster.host(WORKER), "net.netfilter.nf_conntrack_udp_timeout"
     limit, usual = int(node.sysctl("net.netfilter.nf_conntrack_max")), node.sysctl(timeout)
     assert limit <= 1 << 20, "filling this machine's table would take too much memory"
-    ports = [
-        {"name": f"p{port}", "port": port, "protocol": "UDP", "targetPort": 9} for port in range(1000, 1100)
-    ]
+    ports = [{"name": f"p{port}", "port": port, "protocol": "UDP"} for port in range(1000, 1100)]
     cluster.apply(web({"pod": "pod3"}, ports=ports))
     says(cluster, "(pod3)", "explain", f"{WEB}:1099/udp")
     node.sysctl(timeout, "300")

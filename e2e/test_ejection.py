@@ -14,7 +14,9 @@ from e2e.lab import objects
 from e2e.lab.addresses import CLIENT, NODE, both, join, twin
 from e2e.lab.outage import Outage, burst
 from e2e.lab.probe import hold, probe
+from e2e.lab.traffic import Traffic
 from e2e.lab.wait import SLOWDOWN, until
+from kpx.dataplane.prober import TIMEOUT as PROBE_TIMEOUT
 
 A, B, C = FAR = ["10.244.2.2", "10.244.2.3", "10.244.2.4"]
 POD1, POD2 = "10.244.1.2", "10.244.1.3"
@@ -141,6 +143,7 @@ def test_without_ejection_a_failing_endpoint_is_only_reported(net, cluster, prox
 def test_a_silent_endpoint_is_noticed_from_a_single_syn(net, serve, outage):
     serve()
     outage.set("silent", [A])
+    time.sleep(0.5)  # first SYNs are not followed just after an answer
     until(lambda: probe(net.pod3, join(VIP, 80), timeout=0.2).kind == "dropped", "a connection to draw it")
     wait_for_ejected(net, 1)
 
@@ -165,6 +168,21 @@ def test_a_client_that_is_kept_out_gets_no_endpoint_ejected(net, proxy, serve, o
     assert 3 <= metric(net, "kpx_endpoint_probes_total") - before <= 3 * 8
     assert f"{name}: endpoint" not in proxy.logs()
     wait_for_pool(net.pod2, join(VIP, 80), FAR)
+
+
+@slow
+def test_an_endpoint_that_serves_clients_is_not_ejected_because_the_node_is_kept_out(
+    net, proxy, serve, outage
+):
+    name, target = serve(), join(VIP, 80)
+    before = metric(net, "kpx_endpoint_probes_total")
+    outage.set("silent", [A], only=f"ip saddr {{ {NODE}, {net.pod3.address()} }}")
+    with Traffic(net.pod2, target) as traffic:
+        assert set(failures(burst(net.pod3, target, 60, 3, 3))) == {"dropped"}
+        until(lambda: metric(net, "kpx_endpoint_probes_total") >= before + 2, "two probes")
+        time.sleep(2 * PROBE_TIMEOUT)  # for one that is still under way
+    assert not traffic.failures
+    assert f"{name}: endpoint" not in proxy.logs()
 
 
 @pytest.mark.parametrize(

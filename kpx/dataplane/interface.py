@@ -116,7 +116,7 @@ class Sightings(Protocol):
         """The handshakes that have failed in the last second or two."""
 
     def is_answering(self, sighting: Sighting) -> bool:
-        """Whether the endpoint was seen to answer a client of that frontend in the last second."""
+        """Whether the endpoint was seen to answer a client of that frontend in the last 1.5 s."""
 
     def beat(self) -> None:
         """Tell the rules that the daemon is alive. They hide refusals only for a second after this."""

@@ -41,13 +41,9 @@ class EndpointMonitor:
     def run(self) -> None:
         sightings = backends.sightings(self._model.host.families)
         prober: Prober[Suspect] = Prober()
-        beat_at = look_at = 0.0
+        look_at = 0.0
         while True:
             now = time.monotonic()
-            if now >= beat_at:
-                beat_at = now + _TICK
-                if self._model.ejecting:
-                    sightings.beat()
             if now >= look_at:
                 began = time.thread_time()
                 self._look(sightings, now)
@@ -58,6 +54,14 @@ class EndpointMonitor:
                 self._judge(suspect, result, sightings)
             if changes := self._suspects.take_changes():
                 self._post(Verdicts(changes))
+
+    def run_heartbeat(self) -> None:
+        """On a thread of its own: it is needed most when a mass failure keeps the other one busy."""
+        sightings = backends.sightings(self._model.host.families)
+        while True:
+            if self._model.ejecting:
+                sightings.beat()
+            time.sleep(_TICK)
 
     def _look(self, sightings: Sightings, now: float) -> None:
         try:

@@ -9,7 +9,7 @@ from kpx.dataplane.nftables.layout import HASH_SEED, IP, MATCHES, Element, match
 from kpx.frontend import FALLBACK_SLOTS, Frontend, Scheduler
 from kpx.net import TCP, Family
 
-FAILED, WAITING, ANSWERING = "failed", "waiting", "answering"
+FAILED, WAITING, ANSWERED = "failed", "waiting", "answered"
 HEARTBEAT_PRIORITY = 0x6B707800  # only a process with CAP_NET_ADMIN or CAP_NET_RAW can send with it
 _SAMPLED = 32
 
@@ -22,7 +22,9 @@ def declarations(family: Family) -> Iterator[str]:
         # A frontend and an endpoint: it refused or missed a SYN, has one outstanding, or has just answered.
         (FAILED, pair, "1s", 16384),
         (WAITING, pair, "2s", 16384),
-        (ANSWERING, pair, "1s", 65535),
+        (ANSWERED, pair, "1s500ms", 65535),
+        # It answered so lately that its next SYNs are not followed. This ends in time to renew the above.
+        ("trusted", pair, "300ms", 65535),
         # A client and a frontend: its refusals are being hidden, or have been.
         ("retrying", pair, "2s500ms", 65535),
         ("retried", pair, "10s", 65535),
@@ -88,10 +90,9 @@ def _watching(family: Family, ipvs: bool) -> dict[str, list[str]]:
             "meta l4proto != @alive~ accept",
             *among("retry", "goto first-syn~"),
         ],
-        "first-syn": [f"{tcp} {pair} != @{ANSWERING}~ {wait}"],
-        "syn-ack": [
-            f"{tcp} {pair} @{WAITING}~ delete @{WAITING}~ {{ {pair} }} update @{ANSWERING}~ {{ {pair} }}"
-        ],
+        "first-syn": [f"{tcp} {pair} != @trusted~ {wait}"],
+        "syn-ack": [f"{tcp} {pair} @{WAITING}~ delete @{WAITING}~ {{ {pair} }} goto answer~"],
+        "answer": [f"{tcp} update @{name}~ {{ {pair} }}" for name in ("trusted", ANSWERED)],
         "failure": [
             f"{tcp} update @{FAILED}~ {{ {pair} }} {wait}",
             f"{tcp} ct protocol != @alive~ update @troubled~ {{ {frontend} }}",

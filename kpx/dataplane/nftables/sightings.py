@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from kpx.dataplane.interface import Sighting
 from kpx.dataplane.netlink import ADDRESS_FAMILY
-from kpx.dataplane.nftables.handshakes import ANSWERING, FAILED, HEARTBEAT_PRIORITY, WAITING
+from kpx.dataplane.nftables.handshakes import ANSWERED, FAILED, HEARTBEAT_PRIORITY, WAITING
 from kpx.dataplane.nftables.kernel import Kernel
 from kpx.dataplane.nftables.layout import TABLE, pack_target, versioned
 from kpx.dataplane.nftables.marker import read_marker
@@ -39,7 +39,7 @@ class SetSightings:
 
     def is_answering(self, sighting: Sighting) -> bool:
         aim, target = sighting
-        name = versioned(ANSWERING, self._generations.get(aim.family, 0))
+        name = versioned(ANSWERED, self._generations.get(aim.family, 0))
         pair = pack_target(make_target(aim.address, aim.port)) + pack_target(target)
         return self._kernel.element(Table(aim.family, TABLE), name, pair) is not None
 

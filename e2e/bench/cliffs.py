@@ -2,6 +2,7 @@
 
 import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -13,6 +14,7 @@ from e2e.bench import changes
 from e2e.bench.calls import do_all
 from e2e.bench.figures import Unit, megabytes, number, seconds
 from e2e.bench.parts import Result, scrape
+from e2e.bench.prober import Capped
 from e2e.bench.sizes import TARGET_PORT, App, Target, dotted
 from e2e.bench.trial import Trial
 from e2e.bench.usage import kernel_memory, settle
@@ -54,10 +56,17 @@ def _kernel_growth() -> Iterator[list[int]]:
         thread.join()
 
 
-def _until_gone(trial: Trial, target: Target, began: float) -> float:
-    while trial.site.prober.ask(target, 0.002) and time.perf_counter() - began < trial.limit:
+def _until(trial: Trial, target: Target, began: float, *, connects: bool) -> float:
+    """The prober knows a probe by its source port, which masquerading changes."""
+    while (waited := time.perf_counter() - began) < trial.limit:
+        with socket.socket() as sock:
+            sock.settimeout(0.005)
+            connected = not sock.connect_ex(target[:2])
+        trial.site.prober.accept_all()
+        if connected == connects:
+            return waited
         time.sleep(0.002)
-    return time.perf_counter() - began
+    raise Capped(trial.limit)
 
 
 def source_ranges(trial: Trial) -> Result:
@@ -74,11 +83,11 @@ def source_ranges(trial: Trial) -> Result:
     settle()
     began = time.perf_counter()
     cluster.patch("Service", app.name, {"spec": {"loadBalancerSourceRanges": [_CLIENT, *ranges(0x64500000)]}})
-    replaced = trial.site.prober.wait_for(target, began, trial.limit)
+    replaced = _until(trial, target, began, connects=True)
     settle()
     began = time.perf_counter()
     cluster.delete("Service", app.name)
-    return {"replace": replaced, "delete": _until_gone(trial, target, began)}
+    return {"replace": replaced, "delete": _until(trial, target, began, connects=False)}
 
 
 def _huge_slices(app: App, ports: int, addresses: range) -> list[Object]:

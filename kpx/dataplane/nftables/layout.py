@@ -1,4 +1,4 @@
-"""The names and shapes of what kpx keeps in its tables. docs/design.md shows how a packet uses them.
+"""The names and shapes of what kpx keeps in its tables. docs/nftables.md shows how a packet uses them.
 
 Every full load builds a new generation of sets and chains beside the live one, then points
 the base chains at it. So all names end in a generation number, except those that outlive one.

@@ -30,9 +30,23 @@ class Statuses:
         self._pending_since: dict[Key, float] = {}
         self._programmed_since: dict[Key, float] = {}
         self._errors: dict[Key, str] = {}
+        self._begun: set[Key] = set()  # what the back end deferred
+        self._later: dict[Key, Frontend | None] = {}  # newer changes to those
 
     def queue(self, changes: Changes, now: float) -> None:
-        """A frontend that changes again while it waits keeps its place in time."""
+        """A frontend that changes again while it waits keeps its place in time.
+
+        A change that the back end has begun is finished first, or a large frontend that keeps changing
+        would never be written. After a failure the newest comes first, since it may be the cure.
+        """
+        if self.failure and self._begun:
+            changes, self._later, self._begun = {**self._later, **changes}, {}, set()
+        if overtaking := self._begun & changes.keys():
+            for key in overtaking:
+                self._later[key] = changes[key]
+                if changes[key] == self.pending[key]:
+                    del self._later[key]
+            changes = {key: frontend for key, frontend in changes.items() if key not in overtaking}
         self.pending.update(changes)
         self._pending_since = dict.fromkeys(changes, now) | self._pending_since
 
@@ -56,6 +70,8 @@ class Statuses:
             else:
                 for known in (self.programmed, self._programmed_since, self._errors):
                     known.pop(key, None)
+        self._begun, later, self._later = set(self.pending), self._later, {}
+        self.queue(later, now)
         return taken
 
     def of(self, key: Key) -> Status | None:

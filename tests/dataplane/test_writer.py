@@ -19,11 +19,11 @@ class Recorder:
     capacity = 1 << 30
 
     def __init__(self):
-        self.transactions, self.refuses = [], b"none"
+        self.transactions, self.refuses, self.code = [], b"none", errno.EINVAL
 
     def commit(self, batch):
         if self.refuses in (data := b"".join(batch)):
-            raise netlink.NetlinkError(errno.EINVAL, "program nftables")
+            raise netlink.NetlinkError(self.code, "program nftables")
         self.transactions += [data] * bool(data)
 
     def kinds(self):
@@ -112,3 +112,25 @@ def test_unused_chains_are_bounded_and_a_filter_goes_at_once():
     for chain in used:
         chains.release(chain)
     assert chains.surplus() == [used[-1], *used[:76]]
+
+
+def test_maglev_tables_get_built_when_the_changes_come_in_parts(writer):
+    parts = [service(n, 3, first=900 + 10 * n, scheduler=Scheduler.MAGLEV) for n in (1, 2)]
+    writer.write(parts[0], time.monotonic() + 60)  # returns when the table is built
+    writer.write(parts[1], time.monotonic() + 60)
+    assert not any(writer.write(part, time.monotonic()).deferred for part in parts)
+
+
+@pytest.mark.parametrize("code", [errno.EINVAL, errno.ENOMEM])
+def test_a_large_service_that_a_load_refused_is_retried_without_another_load(kernel, writer, code):
+    huge, small = service(1, 30_000), service(2, 2)
+    kernel.refuses, kernel.code = (0x0A800000 + 777).to_bytes(4), code
+    assert writer.write(small | huge).refused.keys() == huge.keys()
+    assert writer.write(huge, time.monotonic()).refused.keys() == huge.keys()
+    assert holds(writer, small)
+
+
+def test_a_lack_of_memory_is_not_blamed_on_a_small_service(kernel, writer):
+    kernel.refuses, kernel.code = (0x0A800000).to_bytes(4), errno.ENOMEM
+    with pytest.raises(netlink.NetlinkError):
+        writer.write(service(1, 2))

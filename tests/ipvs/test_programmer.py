@@ -47,6 +47,22 @@ def test_a_frontend_that_nftables_refused_gets_no_server_however_often_it_is_tri
         assert node.ipvs.table == {}
 
 
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_server_stays_while_nftables_refuses_to_let_go_of_it(node, restart):
+    old, new = frontend(), frontend(port=81)
+    node.apply(old)
+    node.refuses = {old.key, new.key}
+    if restart:
+        node.start()
+    node.apply(new, remove=[old])
+    node.drain()
+    assert node.ipvs.taking(old.key) == targets(1)
+    node.refuses = set()
+    node.apply(new, remove=[old])
+    node.drain()
+    assert list(node.ipvs.table) == [new.key]
+
+
 def test_what_ipvs_or_routing_refuses_is_served_by_nftables(node):
     odd, far = frontend(scheduler=Scheduler.LEAST_CONNECTIONS), frontend("192.0.2.1", kind=Kind.ExternalIP)
     node.ipvs.lacks, node.routing.refuses = {"lc"}, {parts(far.key, "steered")[0]}

@@ -19,13 +19,29 @@ def frontend(key, version=0):
 def test_a_frontend_is_pending_from_its_oldest_change_until_the_kernel_takes_it():
     statuses = Statuses()
     statuses.queue({A: frontend(A), B: frontend(B)}, 1)
+    statuses.queue({A: frontend(A, 1)}, 1.5)
     statuses.settle(Outcome(deferred={A}), 2)
-    statuses.queue({A: frontend(A, 1)}, 3)
     assert statuses.of(A) == Status("pending", 1, "shop/s1", "")
     assert statuses.of(B) == Status("programmed", 2, "shop/s2", "")
     assert (statuses.pending_since(), statuses.pending) == (1, {A: frontend(A, 1)})
     statuses.settle(Outcome(), 4)
     assert (statuses.of(A).since, statuses.pending_since()) == (4, None)
+
+
+@pytest.mark.parametrize("last", [frontend(A, 9), None])
+def test_a_deferred_change_is_finished_before_the_next_unless_a_commit_fails(last):
+    statuses = Statuses()
+    statuses.queue({A: frontend(A)}, 1)
+    for now, newer in enumerate([frontend(A, 1), frontend(A, 2)], 2):
+        statuses.settle(Outcome(deferred={A}), now)
+        statuses.queue({A: newer}, now)
+    assert statuses.settle(Outcome(), 4) == {A: frontend(A)}
+    assert (statuses.pending, statuses.pending_since()) == ({A: frontend(A, 2)}, 4)
+    statuses.settle(Outcome(deferred={A}), 5)
+    statuses.queue({A: last}, 6)
+    statuses.failure = "no memory"
+    statuses.queue({}, 7)
+    assert statuses.pending == {A: last}
 
 
 def test_a_refusal_dates_from_the_first_and_its_error_outlasts_it():
@@ -63,4 +79,5 @@ def test_after_any_history_the_counts_match_and_nothing_is_left_of_what_is_gone(
         assert Counter(statuses.counts()) == Counter(s.state for s in map(statuses.of, KEYS) if s)
     statuses.queue(dict.fromkeys(KEYS), 50)
     statuses.settle(Outcome(), 50)
+    statuses.settle(Outcome(), 51)  # for those that waited behind a deferred change
     assert not any(vars(statuses).values())

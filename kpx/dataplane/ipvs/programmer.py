@@ -97,7 +97,9 @@ class Programmer:
         first = {k: policy.for_nftables(f) if f and k not in plain else f for k, f in changes.items()}
         outcome = self._write(first | {key: desired.frontends[key] for key in plain}, deadline)
 
-        waiting = desired.server_keys(outcome.deferred)  # nftables may still hand packets to these
+        # nftables may still hand packets to these.
+        waiting = desired.server_keys(outcome.deferred)
+        waiting |= {key for key in desired.server_keys(outcome.refused) if key not in wanted}
         late = [k for k, o in owners.items() if not (k in early or k in waiting or o.key in outcome.refused)]
         failed |= resources.grow(late, limit)
         # What IPVS refused stays with nftables until it next changes. It works, so health is not failed.

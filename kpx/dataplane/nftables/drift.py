@@ -52,6 +52,7 @@ class Drift:
         self._next_audit = 0.0
         self._written: set[Key] = set()  # since the running audit began
         self._suspects: set[str] = set()
+        self._unsure: set[Key] | None = set()  # not yet seen right since a foreign commit; None is all
 
     def close(self) -> None:
         self._worker.shutdown(wait=False)
@@ -71,9 +72,9 @@ class Drift:
                 return drift
         if self._audit and self._audit.done() and (drift := self._judge(self._audit)):
             return drift
-        if not self._audit and (
-            self._suspects or (commits != self._audited and time.monotonic() >= self._next_audit)
-        ):
+        needed = commits != self._audited or self._unsure
+        if not self._audit and (self._suspects or (needed and time.monotonic() >= self._next_audit)):
+            self._unsure = self._unsure if commits == self._audited else None
             self._audited, self._written = commits, set()
             self._audit = self._worker.submit(self._read_back, writer.rules, writer.generation.placed.copy())
         return None
@@ -96,6 +97,9 @@ class Drift:
         for difference in found:
             if difference.key and difference.key not in self._written:
                 return f"the audit found {difference.key} changed"
+        # An update explains these differences, but could also hide damage.
+        explained = {difference.key for difference in found if difference.key}
+        self._unsure = explained if self._unsure is None else explained & self._unsure
         earlier, self._suspects = self._suspects, {detail for d in found if not d.key for detail in d.details}
         if confirmed := earlier & self._suspects:
             return f"the audit found a change to {min(confirmed)}"

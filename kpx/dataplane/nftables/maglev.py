@@ -1,10 +1,11 @@
 """Builds Maglev tables on another thread, because a large one takes a good part of a second."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Container, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from kpx.dataplane import slots
-from kpx.frontend import Frontend, Pool, Scheduler
+from kpx.dataplane.interface import Changes
+from kpx.frontend import Frontend, Key, Pool, Scheduler
 
 
 def unbuilt(frontend: Frontend | None) -> list[Pool]:
@@ -18,12 +19,19 @@ class Builder:
     def __init__(self) -> None:
         self._worker = ThreadPoolExecutor(1, "Maglev")
         self._tables: dict[Pool, Future[Sequence[bytes]]] = {}  # a result keeps its table in the cache
+        self._waiting: dict[Key, Frontend] = {}  # a caller may bring its changes in several parts
 
     def close(self) -> None:
         self._worker.shutdown(wait=False, cancel_futures=True)
 
-    def want(self, waiting: Collection[Frontend]) -> None:
-        """Build the tables of these frontends, the smallest first, and give up all others."""
+    def want(self, changes: Changes, deferred: Container[Key]) -> None:
+        """Build the tables of deferred frontends, the smallest first, and give up those of the others."""
+        for key, frontend in changes.items():
+            if frontend and frontend.scheduler == Scheduler.MAGLEV and key in deferred:
+                self._waiting[key] = frontend
+            else:
+                self._waiting.pop(key, None)
+        waiting = self._waiting.values()
         pools = {pool for frontend in waiting for pool in (frontend.pool, frontend.inside_pool)}
         for pool in self._tables.keys() - pools:
             self._tables.pop(pool).cancel()

@@ -24,7 +24,6 @@ from kpx.frontend import Frontend, Key, NodeRules
 
 # A transaction holds the namespace's nftables lock. Under a deadline it also delays the next update.
 _TRANSACTION_BYTES, _ELEMENT_BYTES, _HURRIED_ELEMENTS = 1 << 20, 64, 4096
-_NOT_ONE_SERVICE = (errno.EPERM, errno.ENOMEM)
 _SWEEP_SECONDS = 0.02
 _CHAINS_AT_ONCE = 1000
 
@@ -78,6 +77,7 @@ class Writer:
         self.rules = NodeRules()
         self._kernel, self._grace, self._maglev = kernel, GracePeriods(), maglev.Builder()
         self._unfinished: _Unfinished | None = None
+        self._refused: set[Key] = set()  # never divided, because an error halfway takes a full load to undo
         self._limit = min(_TRANSACTION_BYTES, kernel.capacity // 4) // _ELEMENT_BYTES
         self._part = min(self._limit, _HURRIED_ELEMENTS)
 
@@ -105,6 +105,7 @@ class Writer:
             queue = deque(change for service in self._by_service(changes) for change in service)
             while queue:
                 self._write_some(queue, outcome)
+            self._maglev.want(changes, ())
             return outcome
         busy = self._unfinished.keys if self._unfinished else set()
         small, large = self._sort({key: f for key, f in changes.items() if key not in busy}, outcome)
@@ -116,7 +117,7 @@ class Writer:
             self._write_until(large, deadline, outcome)
         outcome.deferred.update(change.key for change in (*small, *large))
         outcome.deferred |= changes.keys() & (busy | (self._unfinished.keys if self._unfinished else set()))
-        self._maglev.want([f for key in outcome.deferred if (f := changes[key]) and f.scheduler == "maglev"])
+        self._maglev.want(changes, outcome.deferred)
         if not (small or large or self._unfinished):
             self._maglev.wait(deadline - time.monotonic())  # or the caller would spin
         return outcome
@@ -129,6 +130,8 @@ class Writer:
                 services.setdefault(frontend.service, []).append(_Change(frontend.service, key, frontend))
             elif old and not frontend:
                 services.setdefault(old.entry.service, []).append(_Change(old.entry.service, key, None))
+            else:
+                self._refused.discard(key)
         return list(services.values())
 
     def _sort(self, changes: Changes, outcome: Outcome) -> tuple[deque[_Change], deque[_Change]]:
@@ -163,7 +166,8 @@ class Writer:
                 break
             taken.append(queue.popleft())
             self._add(edit, taken[-1])
-        if hurried and self._divide(edit, (change.key for change in taken)):
+        keys = [change.key for change in taken]
+        if hurried and self._refused.isdisjoint(keys) and self._divide(edit, keys):
             return
         self._commit(edit, taken, outcome)
         if refusal := outcome.refused.get(taken[-1].key):
@@ -195,13 +199,17 @@ class Writer:
 
     def _commit(self, edit: Edit, changes: list[_Change], outcome: Outcome) -> None:
         try:
-            return edit.commit(self._kernel)
+            edit.commit(self._kernel)
+            return self._refused.difference_update(change.key for change in changes)
         except NetlinkError as error:
-            if error.errno in _NOT_ONE_SERVICE or self.is_damage(error):
+            # A lack of memory is a Service's fault only if the Service is large.
+            general = error.errno == errno.EPERM or (error.errno == errno.ENOMEM and edit.size < self._part)
+            if general or self.is_damage(error):
                 raise
             refusal = Refusal(changes[0].service, str(error))
         services = list(dict.fromkeys(change.service for change in changes))
         if len(services) == 1:
+            self._refused.update(change.key for change in changes)
             return outcome.refused.update((change.key, refusal) for change in changes)
         # Halve until the culprit stands alone.
         middle = next(n for n, change in enumerate(changes) if change.service == services[len(services) // 2])

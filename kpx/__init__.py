@@ -1,3 +1,3 @@
 """A Kubernetes Service proxy for nftables and IPVS."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 
-from kpx.kube.client import connect
+from kpx.kube.client import Request, connect
 from kpx.kube.events import EventWriter
 
 LIFETIME = 300
@@ -19,6 +19,9 @@ def main(kubeconfig: str, nodes: str, service_id: str, uid: str) -> None:
     logging.basicConfig(level=logging.INFO)
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
     client = connect(kubeconfig, "")
+    client.call(
+        Request("get version", "/version")
+    )  # or all would wait for the credentials, and start at once
     writers = [EventWriter(client, f"crowd-{n}") for n in range(int(nodes))]
     for writer in writers:
         threading.Thread(target=writer.run, daemon=True).start()

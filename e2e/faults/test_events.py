@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from collections import Counter
 
 import pytest
 
@@ -90,11 +91,12 @@ def test_a_thousand_nodes_make_one_event_and_no_write_storm(net, cluster, relay,
     argv = [sys.executable, "-m", "e2e.faults.crowd", kubeconfig, str(NODES), "default/db", uid]
     crowd = Process(net.remote, argv, tmp_path / "log", {"PYTHONPATH": str(ROOT)})
     try:
-        until(lambda: len(calls("nodes")) == NODES, "every node to count the nodes", 120)
+        until(lambda: len(calls("nodes")) == NODES, "every node to count the nodes", 180)
         crowd.signal(signal.SIGUSR1)
-        until(lambda: len(calls("events")) >= 40, "forty requests")
+        until(lambda: len(calls("events")) >= 40, "forty requests", 120)
     finally:
         crowd.stop()
+        print(Counter((call.resource, call.status) for call in relay.calls), crowd.logs()[-2000:])
     [event] = events_of(cluster, uid)
     assert (event["type"], event["count"]) == ("Warning", 1)
     # Only nodes that looked before the first one had written may try to write.

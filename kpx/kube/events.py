@@ -10,7 +10,6 @@ import random
 import re
 import threading
 import time
-from contextlib import suppress
 from datetime import UTC, datetime
 from urllib.parse import quote
 
@@ -148,9 +147,12 @@ class EventWriter:
     def _count_nodes(self) -> None:
         if time.monotonic() - self._counted < 3600:
             return
-        self._counted = time.monotonic()
-        with suppress(ApiError):
+        try:
             self._nodes = max(1, Collection(self._client, "Node", Selectors()).count())
+        except ApiError as error:
+            if error.status != 403:
+                return  # to try again after the next finding: the guess may be far too low
+        self._counted = time.monotonic()
 
     def _publish(self, finding: _Finding) -> float:
         """Returns the seconds until the finding needs attention again."""

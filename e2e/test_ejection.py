@@ -241,6 +241,7 @@ def test_an_endpoint_on_the_node_itself_is_ejected_too(net, serve):
     wait_for_ejected(net, 1)
 
 
+@slow
 def test_a_backup_takes_over_from_a_failing_primary_and_gives_way_again(net, cluster, serve, outage):
     name, target = serve([A], annotations={}), join(VIP, 80)
     cluster.apply(objects.endpoint_slice(name, [B], name="standby", annotations={"kpx/backup": "true"}))
@@ -271,6 +272,7 @@ def test_a_drained_endpoint_keeps_its_connections_and_takes_no_new_ones(net, clu
         assert flow.ask().endpoint == join(A, 8080)
 
 
+@slow
 def test_with_kpx_dead_refusals_get_through_and_ejections_lapse(net, cluster, start_proxy, outage):
     proxy = start_proxy("--eject-failing-endpoints")
     publish(cluster, "db", FAR, {})

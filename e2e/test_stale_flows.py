@@ -43,6 +43,7 @@ def answerer(sock):
     return sock.recv(512).split()[1].decode()
 
 
+@pytest.mark.slow_in_vm
 def test_a_syn_from_before_the_rules_reaches_an_endpoint_when_it_is_sent_again(net, cluster, proxy):
     addresses = both(BALANCER)
     with Outage(net.gateway) as outage:

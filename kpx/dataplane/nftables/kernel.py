@@ -2,6 +2,8 @@
 
 import errno
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from struct import Struct
 from typing import NamedTuple
 
@@ -38,12 +40,37 @@ class Kernel(netlink.Socket):
         except NetlinkError as error:
             raise _explained(error) from None
         self._commits = 0
+        self._pipeline: ThreadPoolExecutor | None = None
+        self._in_flight: Future[None] | None = None
 
     def commit(self, batch: Sequence[bytes]) -> None:
         """All of it takes effect, or none."""
-        if batch and (failures := self.write(b"".join((_BEGIN, *batch, _END)))):
+        if not batch:
+            return
+        data = b"".join((_BEGIN, *batch, _END))
+        if self._pipeline is None:
+            self._send(data)
+        elif not (self._in_flight and self._in_flight.exception()):
+            self._in_flight = self._pipeline.submit(self._send, data)
+
+    def _send(self, data: bytes) -> None:
+        if failures := self.write(data):
             raise NetlinkError(failures[0][1], "program nftables")
-        self._commits += bool(batch)
+        self._commits += 1
+
+    @contextmanager
+    def pipelined(self) -> Iterator[None]:
+        """For a block that only commits: the kernel works on each batch while the next is being built.
+
+        Nothing is sent after an error, and it is raised only when the block ends.
+        """
+        with ThreadPoolExecutor(1, "commit") as self._pipeline:
+            try:
+                yield
+            finally:
+                last, self._pipeline, self._in_flight = self._in_flight, None, None
+        if last:
+            last.result()
 
     def foreign_commits(self) -> int:
         """A number that changes when anyone else commits to any table in this namespace."""

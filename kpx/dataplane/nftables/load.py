@@ -46,11 +46,15 @@ def load(
 ) -> tuple[Writer, Outcome]:
     """`previous` is what this process last wrote. The writer that is returned is the live generation's."""
     inherited = live_services(kernel)
-    staging = Staging(kernel, skeletons, ready)
-    generation = Generation(staging.generation, rules.count_traffic)
-    writer = Writer(kernel, generation, lambda _: not staging.is_intact())
-    writer.set_rules(rules)
-    refused = writer.write(frontends).refused
+    staging, writer = _begin(kernel, skeletons, rules, ready)
+    try:
+        with kernel.pipelined():
+            refused = writer.write(frontends).refused
+    except NetlinkError:  # start again, one transaction at a time, to learn which Service is at fault
+        writer.close()
+        staging, writer = _begin(kernel, skeletons, rules, None)
+        refused = writer.write(frontends).refused
+    generation = writer.generation
     for refusal in set(refused.values()):
         kept = (
             _remembered(previous, refusal.service)
@@ -89,6 +93,17 @@ def load(
         migration.copy()
     generation.emptied.update(staging.discard_old())
     return writer, Outcome(refused, reloaded=True, inherited=former)
+
+
+def _begin(
+    kernel: Kernel, skeletons: Mapping[Family, Skeleton], rules: NodeRules, ready: Compiled | None
+) -> tuple[Staging, Writer]:
+    staging = Staging(kernel, skeletons, ready)
+    writer = Writer(
+        kernel, Generation(staging.generation, rules.count_traffic), lambda _: not staging.is_intact()
+    )
+    writer.set_rules(rules)
+    return staging, writer
 
 
 def _remembered(previous: Generation, service: str) -> Kept:

@@ -16,7 +16,7 @@ import msgspec
 from msgspec import Struct
 
 from kpx.kube.failures import ApiError
-from kpx.kube.kubeconfig import Access
+from kpx.kube.kubeconfig import Access, User
 
 RENEW_EARLY = 10
 
@@ -157,8 +157,10 @@ def _log_in(access: Access) -> Future[_Login]:
     result: Future[_Login] = Future()
     cluster, user = access.cluster, access.user
     server = (cluster.server or "").strip()
-    # A pod's service account is only two files, and plain HTTP carries no credentials.
-    if not access.directory or server.startswith("http://"):
+    # A pod's service account is only two files, also where kubeadm's kubeconfig names them.
+    two_files = user == User(token_file=user.token_file) and user.token_file and cluster.certificate_authority
+    plain = server.startswith("http://")  # which carries no credentials
+    if not access.directory or plain or (two_files and not cluster.certificate_authority_data):
         result.set_result(_Login(authority=_Pem(cluster.certificate_authority or "")))
         return result
 

@@ -405,32 +405,42 @@ def test_beside_kube_proxy_each_serves_its_own_services(lab, mode):
         kpx.cleanup()
 
 
+def label(lab, value):
+    """As the controllers do it: the slices follow the Service."""
+    patch = json.dumps({"metadata": {"labels": {PROXY_NAME_LABEL: value}}})
+    slices = [each["metadata"] for each in lab.cluster.items("EndpointSlice")]
+    names = [f"endpointslice/{m['name']}" for m in slices if m["labels"][SERVICE_NAME_LABEL] == "web"]
+    kubectl = ("kubectl", f"--kubeconfig={lab.cluster.kubeconfig}")
+    lab.net.switch.run(*kubectl, "patch", "service/web", *names, "-p", patch)
+
+
 @pytest.mark.parametrize("mode", ["nftables", "iptables-nft"])
 def test_beside_kube_proxy_the_label_moves_a_service_both_ways_and_fails_no_connection(lab, mode):
-    def label(value):
-        """As the controllers do it: the slices follow the Service."""
-        patch = json.dumps({"metadata": {"labels": {PROXY_NAME_LABEL: value}}})
-        slices = [each["metadata"] for each in lab.cluster.items("EndpointSlice")]
-        names = [f"endpointslice/{m['name']}" for m in slices if m["labels"][SERVICE_NAME_LABEL] == "web"]
-        for name in ("service/web", *names):
-            lab.net.switch.run(
-                "kubectl", f"--kubeconfig={lab.cluster.kubeconfig}", "patch", name, "-p", patch
-            )
+    def families_in_kube_proxy():
+        table = "kube-proxy" if mode == "nftables" else "nat"
+        listings = (lab.run("nft", "list", "table", family, table) for family in ("ip", "ip6"))
+        return sum("dport 80 " in listing or " . 80 : goto service" in listing for listing in listings)
 
-    def in_kube_proxy():
-        return WEB in (lab.run("nft", "list", "table", "kube-proxy") if mode == "nftables" else lab.run(save))
-
-    save = f"{mode}-save"
+    lab.cluster.delete("Service", "gone")
     lab.kube_proxy(mode)
-    kpx = lab.kpx("--service-proxy-name=kpx", "--iptables-sync-period=6s", *OTHER_PORTS)
+    kpx = lab.kpx("--service-proxy-name=kpx", "--iptables-sync-period=10m", *OTHER_PORTS)
     with traffic(lab.net) as unbroken:
-        label("kpx")
-        until(lambda: not in_kube_proxy(), "kube-proxy to drop the Service")
+        label(lab, "kpx")
+        until(lambda: families_in_kube_proxy() == 0, "kube-proxy to drop the Service", 60)
         unbroken()
-        label(None)
-        until(in_kube_proxy, "kube-proxy to take the Service")
-        until(lambda: WEB not in lab.run("nft", "list", "table", "kpx"), "kpx to drop the Service", 60)
-    assert "Service default/web has lost its label" in kpx.logs()
+        label(lab, None)
+        until(lambda: families_in_kube_proxy() == 2, "kube-proxy to take the Service", 60)
+        logged(kpx, "Service default/web has lost its label")
+        kpx.stop()
+        kpx.cleanup()
+
+
+def test_a_service_that_has_lost_the_label_is_not_served_for_ever(lab):
+    label(lab, "kpx")
+    lab.kpx("--service-proxy-name=kpx", "--iptables-sync-period=1s")
+    lab.expect(WEB, "answered")
+    label(lab, None)
+    lab.expect(WEB, "passed")
 
 
 @pytest.mark.slow_in_vm

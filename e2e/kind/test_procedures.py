@@ -1,5 +1,7 @@
 """The procedures of docs/deploy.md, run as they are written there, under traffic."""
 
+import re
+
 import pytest
 
 from e2e.kind.cluster import NODES, RELEASED_IMAGE, SETTINGS, WORKER, WORKER2
@@ -91,8 +93,8 @@ def test_from_kube_proxy_to_kpx_through_both_releases_and_back(cluster, page, re
 @pytest.mark.parametrize("mode", ["nftables", pytest.param("iptables", marks=pytest.mark.long)])
 def test_beside_kube_proxy_a_service_moves_both_ways(cluster, page, mode):
     def holders(node):
-        """The tables that have the Service."""
-        tables = cluster.on(node, "nft", "list", "ruleset").split("table ip ")
+        """The tables that have the Service. Elements that expire are only notes about its traffic."""
+        tables = re.sub(r".* expires .*", "", cluster.on(node, "nft", "list", "ruleset")).split("table ip ")
         return {table.split()[0] for table in tables if CLUSTER_IP in table}
 
     theirs = "kube-proxy" if mode == "nftables" else "nat"

@@ -51,7 +51,7 @@ def _port_range(_context: click.Context, _option: click.Parameter, text: str) ->
     multiple=True,
     metavar="CODE",
     callback=_codes,
-    help="Leave out findings with this code. Repeatable.",
+    help="Leave out this finding. Repeatable.",
 )
 @click.option(
     "--service-node-port-range",

@@ -67,7 +67,7 @@ def _port_range(_context: click.Context, _option: click.Parameter, text: str) ->
     "--output",
     type=click.Choice(["text", "json", "github", "sarif"]),
     default="text",
-    help="json is stable; text is not. github and sarif annotate a pull request.",
+    help="The last two annotate a pull request.",
 )
 @with_settings(brief=True)
 def command(

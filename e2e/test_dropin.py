@@ -261,8 +261,7 @@ def test_kubeadms_config_runs_as_it_is_and_a_change_to_it_ends_the_daemon(
     until(lambda: status(net.node, "127.0.0.1:30710") == 503, "the health port to listen on every address")
     assert json.loads(net.node.get(METRICS, "/configz").text)["kubeproxy.config.k8s.io"]["Mode"] == proxy_kind
     records = [json.loads(line) for line in proxy.logs().splitlines()]
-    notices = [record for record in records if re.search("localhost.*accept rules", record["msg"])]
-    assert len(notices) == (proxy_kind == "nftables")
+    assert any("route_localnet" in record["msg"] for record in records) == on_localhost
 
     path.write_text(yaml.safe_dump(config | {"oomScoreAdj": 501}))
     until(lambda: not proxy.process.running, "the daemon to exit")

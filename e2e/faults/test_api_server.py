@@ -69,7 +69,10 @@ def test_a_running_kpx_follows_a_restarted_api_server(net, cluster, start_proxy)
 
 def test_server_errors_are_retried_with_jitter_and_the_watch_resumes(net, cluster, relay, relayed):
     def refused():
-        return [call.time for call in relay.calls if call.refusal and call.resource == "services"]
+        """The attempts of the one watch that retries for all."""
+        calls = [call for call in relay.calls if call.refusal]
+        by_resource = ([c.time for c in calls if c.resource == call.resource] for call in calls)
+        return max(by_resource, key=len, default=[])
 
     with unharmed(net):
         relay.refuse(503)

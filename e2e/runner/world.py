@@ -71,6 +71,12 @@ class World:
             return all(probe(self._net.pod3, to, "UDP", timeout=TIMEOUT / 5).host == "pod1" for to in targets)
 
         until(arrived, "the proxy to apply the changes")
+        if "maglev" in repr(self._scenario):  # Later changes overtake one whose table is being built.
+            until(self._nothing_pending, "the proxy to write its Maglev tables")
+
+    def _nothing_pending(self) -> bool:
+        reply = self._net.node.get("127.0.0.1:10249", "/metrics")
+        return bool(reply and 'kpx_frontends{state="pending"} 0' in reply.text)
 
     def _merge(self, kind: str, name: str, changes: Fields | None) -> None:
         key = (kind, name)

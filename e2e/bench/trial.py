@@ -1,14 +1,11 @@
 """One proxy on one loaded lab: starting it, stopping it, and timing a change through it."""
 
-import base64
-import json
 import os
 import random
 import signal
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from e2e.bench.calls import Caller
 from e2e.bench.changes import Change
@@ -45,18 +42,8 @@ class Effort:
 def make_proxy(lab: Lab, site: Site, name: str) -> Proxy:
     kind, flags = PROXIES[name]
     cidr = f"--cluster-cidr={','.join(both(CLUSTER_CIDR))}"
-    return Proxy(site.node, _pod_kubeconfig(lab), kind, [cidr, *flags])
-
-
-def _pod_kubeconfig(lab: Lab) -> Path:
-    """Like kubeadm's for kube-proxy, which names the two files of the pod's service account."""
-    config, directory = json.loads(lab.cluster.kubeconfig.read_text()), lab.cluster.kubeconfig.parent
-    cluster, user = config["clusters"][0]["cluster"], config["users"][0]["user"]
-    (directory / "ca.crt").write_bytes(base64.b64decode(cluster.pop("certificate-authority-data")))
-    (directory / "token").write_text(user.pop("token"))
-    cluster["certificate-authority"], user["tokenFile"] = str(directory / "ca.crt"), str(directory / "token")
-    (path := directory / "pod-kubeconfig").write_text(json.dumps(config))
-    return path
+    kubeconfig = lab.cluster.write_pod_kubeconfig(lab.cluster.kubeconfig.with_name("pod-kubeconfig"))
+    return Proxy(site.node, kubeconfig, kind, [cidr, *flags])
 
 
 class Trial:

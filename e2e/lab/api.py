@@ -121,6 +121,16 @@ class Api:
         path.write_text(json.dumps(config))
         return path
 
+    def write_pod_kubeconfig(self, path: Path) -> Path:
+        """Like kubeadm's for kube-proxy, which names the two files of the pod's service account."""
+        authority, token = path.with_name("ca.crt"), path.with_name("token")
+        authority.write_text(self.certificates)
+        token.write_text(ADMIN_TOKEN)
+        config = json.loads(self.write_kubeconfig(path, {"tokenFile": str(token)}).read_text())
+        config["clusters"][0]["cluster"] = {"server": URL, "certificate-authority": str(authority)}
+        path.write_text(json.dumps(config))
+        return path
+
     @staticmethod
     def _over(manifest: Object, current: Object) -> Object:
         version = current["metadata"]["resourceVersion"]

@@ -1,7 +1,8 @@
 """Holds `kpx explain` to the real packets of every scenario, and `kpx diff` to the real rules."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import cache
 
 from e2e.lab.addresses import split
 from e2e.lab.network import Network
@@ -11,7 +12,7 @@ from kpx.cli.readonly import find_inputs, read, read_source
 from kpx.config.load import load_settings
 from kpx.dataplane import backends
 from kpx.diagnose.clients import client_at, typical
-from kpx.diagnose.desired import Inputs
+from kpx.diagnose.desired import DesiredState
 from kpx.diagnose.diff import diff
 from kpx.diagnose.question import parse_target
 from kpx.diagnose.report import Path
@@ -33,9 +34,10 @@ class Explainer:
             inputs = find_inputs(load_settings({}))
             assert inputs.from_daemon, "explain did not find the running kpx"
             paths: dict[tuple[str | None, str, str], Path] = {}
+            ask = cache(lambda key: read(inputs, about=key))  # once for a crowd of clients
             for sample in samples:
                 question = (self._source(sample), sample.target, sample.protocol)
-                path = paths[question] = paths.get(question) or _explain(inputs, *question)
+                path = paths[question] = paths.get(question) or _explain(ask, *question)
                 assert self._agrees(path, sample), f"{sample}, but explain says {path}"
             differences = diff(read_source(inputs)).differences  # from the API server, not the daemon
             assert not differences, f"diff reports {differences}"
@@ -67,10 +69,10 @@ class Explainer:
         return outcome.source in (self._node.addresses if reached[0].masquerade else [self._source(sample)])
 
 
-def _explain(inputs: Inputs, source: str | None, target: str, protocol: str) -> Path:
+def _explain(ask: Callable[[Key], DesiredState], source: str | None, target: str, protocol: str) -> Path:
     key = parse_target(f"{target}/{protocol}")
     assert isinstance(key, Key)
-    desired = read(inputs, about=key)
+    desired = ask(key)
     client = client_at(desired, parse_address(source)) if source else typical(desired, "node", key.family)
     with closing(backends.for_reading(desired.model.settings)) as dataplane:
         return trace(desired, dataplane, key, client)

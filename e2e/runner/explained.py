@@ -10,7 +10,7 @@ from e2e.runner.trial import Sample
 from kpx.cli.explain import command
 from kpx.cli.readonly import find_inputs, read, read_source
 from kpx.config.load import load_settings
-from kpx.dataplane import backends
+from kpx.dataplane import backends, slots
 from kpx.diagnose.clients import client_at, typical
 from kpx.diagnose.desired import DesiredState
 from kpx.diagnose.diff import diff
@@ -34,7 +34,15 @@ class Explainer:
             inputs = find_inputs(load_settings({}))
             assert inputs.from_daemon, "explain did not find the running kpx"
             paths: dict[tuple[str | None, str, str], Path] = {}
-            ask = cache(lambda key: read(inputs, about=key))  # once for a crowd of clients
+            tables = []  # a Maglev table is built again unless someone holds it
+
+            @cache
+            def ask(key: Key) -> DesiredState:
+                """Once for a whole crowd of clients."""
+                desired = read(inputs, about=key)
+                tables.extend(slots.table(f.scheduler, f.pool) for f in desired.model.frontends.values())
+                return desired
+
             for sample in samples:
                 question = (self._source(sample), sample.target, sample.protocol)
                 path = paths[question] = paths.get(question) or _explain(ask, *question)

@@ -49,6 +49,7 @@ def kernel_state(host, mode):
 
 
 @pytest.mark.parametrize("seed", range(2 if IN_VM else 6))
+@pytest.mark.slow_in_vm
 def test_any_history_leaves_the_kernel_as_a_fresh_sync_would(hosts, proxy_kind, seed):
     rng, settings = random.Random(seed), Settings("n1", mode=proxy_kind, metrics_address=None)
     model = Model(settings, Store(), FACTS)

@@ -54,6 +54,7 @@ def triggered(seconds_ago):
     return {"endpoints.kubernetes.io/last-change-trigger-time": when.strftime("%Y-%m-%dT%H:%M:%S.%f123Z")}
 
 
+@pytest.mark.slow_in_vm
 def test_a_node_that_is_being_removed_fails_healthz_but_stays_live(net, cluster, proxy, proxy_kind):
     until(lambda: status(net.client, join(twin(NODE), 10256), "/healthz") == 200, "a healthy node")
     cluster.apply(objects.node(taints=[{"key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule"}]))
@@ -68,6 +69,7 @@ def test_a_node_that_is_being_removed_fails_healthz_but_stays_live(net, cluster,
     assert net.client.get(join(NODE, 10249), "/metrics") is None
 
 
+@pytest.mark.slow_in_vm
 def test_a_health_port_passes_only_while_a_local_endpoint_is_ready(net, cluster, proxy):
     four, six = (join(address, 30710) for address in both(NODE))
     cluster.apply(local_balancer("web", both(VIP), 30710), endpoint_slice("web", [LOCAL_POD, REMOTE_POD]))
@@ -132,6 +134,7 @@ def test_findings_watches_and_missing_local_endpoints_are_gauged(net, cluster, p
     until(lambda: metric(net.node, missing) + metric(net.node, "kpx_findings") == 0, "the gauges to fall")
 
 
+@pytest.mark.slow_in_vm
 def test_a_nodes_new_address_and_zone_take_effect_live(net, cluster, shared_proxy, proxy_kind):
     shared_proxy(*["--nodeport-addresses=primary"] * (proxy_kind == "ipvs"))
     zones = {LOCAL_POD: "a", REMOTE_POD: "b"}

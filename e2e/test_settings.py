@@ -70,6 +70,7 @@ def test_a_load_balancer_can_probe_its_own_address_when_one_family_is_unrestrict
 
 
 @pytest.mark.proxies("ipvs")
+@pytest.mark.slow_in_vm
 def test_init_only_sets_the_ipvs_sysctls_and_no_rule():
     names = ("vs.conntrack", "vs.expire_nodest_conn", "vs.expire_quiescent_template", "conf.all.arp_ignore")
     flags = ["--init-only", "--proxy-mode=ipvs", "--ipvs-strict-arp", "--conntrack-max-per-core=0"]

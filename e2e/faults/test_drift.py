@@ -104,6 +104,7 @@ def test_another_programs_table_is_left_alone_and_causes_no_reload(net, cluster,
 
 
 @pytest.mark.proxies("ipvs")
+@pytest.mark.slow_in_vm
 def test_virtual_servers_that_are_cleared_or_edited_are_repaired(net, start_proxy):
     proxy = start_proxy("--ipvs-sync-period=2s")
     repaired(net, "ipvsadm -C")

@@ -219,6 +219,7 @@ def test_history_tells_what_changed_and_follows(net, cluster, start_proxy, tmp_p
     until(lambda: "repaired" in net.node.run("kpx", "history", "--since", "1m").stdout, "the repair")
 
 
+@slow
 def test_flows_counts_by_endpoint_and_state_with_the_unanswered_first(net, cluster, proxy):
     ports = [{"name": "tcp", "port": 80}, {"name": "udp", "port": 80, "protocol": "UDP"}]
     targets = [port | {"port": 8080} for port in ports]
@@ -259,6 +260,7 @@ def steps(report):
     return {(a["step"], a["target"]): (a["outcome"], a["reason"]) for a in report["attempts"]}
 
 
+@slow
 def test_probe_passes_a_sound_service_and_names_the_endpoint_that_is_not(net, cluster, proxy):
     serve(net, cluster, GOOD, OTHER, type="NodePort", ports=[{"port": 80, "nodePort": 30080}])
     code, report = ask(net.node, "probe", "web")

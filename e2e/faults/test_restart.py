@@ -66,9 +66,10 @@ def undisturbed(net, steered=PINNED):
 
 @pytest.mark.parametrize(
     "number",
-    [pytest.param(signal.SIGTERM, marks=pytest.mark.slow_in_vm), signal.SIGKILL],
+    [signal.SIGTERM, signal.SIGKILL],
     ids=["TERM", "KILL"],
 )
+@pytest.mark.slow_in_vm
 def test_a_restart_disturbs_nothing_and_applies_what_was_missed(net, cluster, start_proxy, number):
     proxy = start_proxy()
     with undisturbed(net):

@@ -150,5 +150,5 @@ def test_when_a_worker_dies_kpx_exits_with_an_error_and_the_rules_stay(net, clus
         until(lambda: not faulty.is_on("die"), "the fault to be injected")
         cluster.apply(objects.endpoint_slice("db", [A], [{"name": "mysql", "port": 3306}]))
         cluster.apply(objects.service("db", "10.96.1.7"))
-        assert faulty.process.wait() > 0
+        assert faulty.process.wait() == 1
     assert "InjectedError" in faulty.logs()

@@ -53,6 +53,10 @@ def command(settings: Settings) -> None:
     except KpxError as error:
         log.error("%s", error)
         os._exit(error.exit_code)
+    except Exception:
+        # An orderly exit would tear down libraries that other threads are using, and could crash or hang.
+        log.exception("the sync failed, so kpx stops to be restarted. The rules stay")
+        os._exit(1)
 
 
 def _stop(*_: object) -> None:

@@ -5,13 +5,22 @@ They read conntrack's tuples and not the packet, so one rule serves both directi
 
 from collections.abc import Iterator
 
-from kpx.dataplane.nftables.layout import HASH_SEED, IP, MATCHES, Element, match_of, pack_key, pack_number
+from kpx.dataplane.nftables.layout import (
+    HASH_SEED,
+    IP,
+    MATCHES,
+    PROTOCOL,
+    Element,
+    match_of,
+    pack_key,
+    pack_number,
+)
 from kpx.frontend import FALLBACK_SLOTS, Frontend, Scheduler
 from kpx.net import TCP, Family
 
 FAILED, WAITING, ANSWERED = "failed", "waiting", "answered"
 HEARTBEAT_PRIORITY = 0x6B707800  # only a process with CAP_NET_ADMIN or CAP_NET_RAW can send with it
-_SAMPLED = 32
+_SAMPLED = 32  # by the initial sequence number, which is random and costs nothing to read
 
 
 def declarations(family: Family) -> Iterator[str]:
@@ -58,23 +67,23 @@ def _watching(family: Family, ipvs: bool) -> dict[str, list[str]]:
             f"{tcp} ct original {ip} daddr @node-addresses~ {port} @port-{role}~ {verdict}",
         ]
 
-    ours = ["ct status dnat goto handshake~", *(among("delegated", "goto handshake~") if ipvs else ())]
-    heartbeat = f"meta priority {HEARTBEAT_PRIORITY >> 16:x}:{HEARTBEAT_PRIORITY & 0xFFFF:x} tcp dport 0"
+    is_tcp = f"{PROTOCOL[family]} tcp"  # the packet itself, which is cheaper to ask
+    syn, syn_ack = (f"{is_tcp} tcp flags & (syn | ack) == {flags}" for flags in ("syn", "syn | ack"))
+    new = "ct status & (assured | dnat) == dnat"
+    # Every packet of the node comes here. Those of a handshake that goes well take the fewest steps.
+    ours = [f"{syn} {new} goto syn~", f"{syn_ack} {new} goto syn-ack~", f"{new} goto handshake~"]
+    if ipvs:
+        ours = ["ct status assured accept", *ours, *among("delegated", "goto handshake~")]
+    heartbeat = f"meta priority {HEARTBEAT_PRIORITY >> 16:x}:{HEARTBEAT_PRIORITY & 0xFFFF:x}"
     return {
         "arrived": [
-            "ct status assured accept",
             # IPVS has yet to pick an endpoint, and then sends the packet through the output hook.
             *["ct status & (dnat | confirmed) == 0 accept"] * ipvs,
             *ours,
         ],
-        "watch-sent": [
-            "ct status assured accept",
-            f"{heartbeat} update @alive~ {{ meta l4proto }} drop",
-            *ours,
-        ],
+        "watch-sent": [f"{is_tcp} tcp dport 0 {heartbeat} update @alive~ {{ meta l4proto }} drop", *ours],
         "handshake": [
-            "tcp flags & (syn | ack) == syn goto syn~",
-            "tcp flags & (syn | ack) == syn | ack goto syn-ack~",
+            *[f"{syn} goto syn~", f"{syn_ack} goto syn-ack~"] * ipvs,
             "ct direction original accept",
             "ct protocol != tcp accept",
             # Only the reset of a SYN has the ACK flag. A client whose connection was lost needs the others.
@@ -86,12 +95,12 @@ def _watching(family: Family, ipvs: bool) -> dict[str, list[str]]:
             "ct status confirmed iif != lo goto failure~",
             # Some clients give up before they would send a second SYN. Following a first one adds a tenth to
             # the cost of its handshake, so that is done for a sample, unless the endpoint could be ejected.
-            f"numgen random mod {_SAMPLED} 0 goto first-syn~",
-            "meta l4proto != @alive~ accept",
+            f"{is_tcp} tcp sequence & {_SAMPLED - 1} == 0 goto first-syn~",
+            f"{PROTOCOL[family]} != @alive~ accept",
             *among("retry", "goto first-syn~"),
         ],
         "first-syn": [f"{tcp} {pair} != @trusted~ {wait}"],
-        "syn-ack": [f"{tcp} {pair} @{WAITING}~ delete @{WAITING}~ {{ {pair} }} goto answer~"],
+        "syn-ack": [f"{is_tcp} {pair} @{WAITING}~ delete @{WAITING}~ {{ {pair} }} goto answer~"],
         "answer": [f"{tcp} update @{name}~ {{ {pair} }}" for name in ("trusted", ANSWERED)],
         "failure": [
             f"{tcp} update @{FAILED}~ {{ {pair} }} {wait}",
@@ -112,7 +121,8 @@ def fall_back(family: Family, match: str, role: int) -> str:
     With no daemon, nothing would bring an ejected endpoint back when the others fail. So from the first
     handshake that fails in its absence, the ejected endpoints of that frontend get their share again.
     """
-    return f"{IP[family]} daddr . tcp dport @troubled~ jump {match}-fallback-{role}~"
+    troubled = f"{PROTOCOL[family]} tcp {IP[family]} daddr . tcp dport @troubled~"
+    return f"{troubled} jump {match}-fallback-{role}~"
 
 
 def _first_number(role: int, by_source: bool) -> int:

@@ -21,6 +21,8 @@ CONNECTIONS = "connections"  # the reply tuples of the TCP connections that kpx 
 MAX_CONNECTIONS = 1 << 17
 HASH_SEED = 0x6B7078  # fixed, so that all nodes agree
 IP: dict[Family, str] = {4: "ip", 6: "ip6"}
+# The kernel reads a header field inline, and anything else by a call. IPv6's field may name an extension.
+PROTOCOL: dict[Family, str] = {4: "ip protocol", 6: "meta l4proto"}
 
 
 class Hook(NamedTuple):

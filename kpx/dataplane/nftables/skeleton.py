@@ -5,7 +5,7 @@ a number passes from one rule to the next in the packet's `meta priority`, which
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from ipaddress import ip_address
 
 from kpx.dataplane import masquerade
@@ -22,6 +22,7 @@ from kpx.dataplane.nftables.layout import (
     MAX_PINS,
     PINS,
     POOL_MAPS,
+    PROTOCOL,
     ROLES,
     SELECTORS,
     SETS,
@@ -40,7 +41,8 @@ REFUSE = ["meta l4proto tcp reject with tcp reset", "reject"]
 UNPIN_CHAIN = "unpin"  # its rule is added by netlink, because older libraries compile it wrongly for IPv6
 PORT_ID_CHAIN = "service-port-id"
 _NUMBER = "meta priority"
-_WITH_PORTS = "meta l4proto { tcp, udp, sctp }"  # nft wants this before it handles a port
+# nft wants a protocol before it handles a port. Comparing with each in turn is faster than a set.
+_PROTOCOLS = ("tcp", "udp", "sctp")
 
 Chains = dict[str, list[str]]
 
@@ -54,7 +56,7 @@ class Skeleton:
 
     def __init__(self, family: Family, rules: NodeRules, ipvs: bool) -> None:
         self._family, self._rules, self._ipvs = family, rules, ipvs
-        self._ip = IP[family]
+        self._ip, self._protocol = IP[family], PROTOCOL[family]
         self._mark = f"meta mark set meta mark | {1 << rules.masquerade_bit:#x}"
         self.chains = self._hooked() | self._after_dnat() | self._out_of_window()
         for name, own in handshakes.chains(family, ipvs).items():
@@ -65,6 +67,15 @@ class Skeleton:
                 self.chains |= (
                     self._bank(match, bank) | self._pool(match, bank, 0) | self._pool(match, bank, 1)
                 )
+        # Most frontends are ClusterIPs with no flag but their bank, and take a shorter way.
+        for bank in (1, 0):
+            name = f"addr-{BANKS[bank]}-plain"
+            self.chains["addr"].insert(0, f"{_NUMBER} {layout.SECOND_BANK * bank:#x} goto {name}~")
+            self.chains[name] = [
+                *self._masquerading(),
+                *self._count("addr", bank, 0),
+                *self._pick("addr", bank, 0),
+            ]
 
     def text(self, generation: int) -> str:
         return "\n".join(self._lines()).replace("~", f".{generation}") + "\n"
@@ -103,10 +114,11 @@ class Skeleton:
         return f"type {' . '.join(types[field] for field in shape.key)}{value}{'; counter' * shape.counted}"
 
     def _key(self, match: Match) -> str:
-        return f"{self._ip} daddr . " * (match == "addr") + "meta l4proto . th dport"
+        return f"{self._ip} daddr . " * (match == "addr") + f"{self._protocol} . th dport"
 
     def _original_key(self, match: Match) -> str:
-        return f"ct original {self._ip} daddr . " * (match == "addr") + "meta l4proto . ct original proto-dst"
+        address = f"ct original {self._ip} daddr . " * (match == "addr")
+        return f"{address}{self._protocol} . ct original proto-dst"
 
     def _pod(self, operator: str) -> str | None:
         pods = self._rules.pods
@@ -122,18 +134,15 @@ class Skeleton:
         # Before Linux 6.17 a lookup can miss an element at the instant of its replacement. The next cannot.
         find = {m: [f"{_NUMBER} set {self._key(m)} map @{m}-frontends~ goto {m}~"] * 2 for m in MATCHES}
         segments = ["meta l4proto tcp jump segments~"] * self._rules.drop_out_of_window
+        services = [*find["addr"], f"{ip} daddr @node-addresses~ goto node-ports~", *self._local_routes()]
         return {
-            "incoming": [*self._health_ports(), "goto services~"],
+            "incoming": [*self._health_ports(), *services],
             "arrived": [
                 *segments,
                 # iptables' FORWARD accepts what is marked, so a hairpin has to be marked by then.
                 *["ct state new ct status dnat jump hairpin~"] * self._rules.mark_hairpins_early,
             ],
-            "services": [
-                *find["addr"],
-                f"{ip} daddr @node-addresses~ goto node-ports~",
-                *self._local_routes(),
-            ],
+            "services": services,
             "node-ports": find["port"],
             "delivered": ["ct status dnat goto translated~"],
             "leaving": [
@@ -191,7 +200,7 @@ class Skeleton:
                 f"ct state invalid {header} @{CONNECTIONS} drop",
                 f"ct direction reply ct status snat,dnat {_NUMBER} 0 goto replies~",
             ],
-            "replies": [f"{self._look_up(m, 'frontends')} goto remember~" for m in MATCHES],
+            "replies": [*self._look_up("frontends", "goto remember~", ["tcp"])],
             "remember": [f"{_NUMBER} set 0", f"meta l4proto tcp update @{CONNECTIONS} {{ {reply} }}"],
         }
 
@@ -203,44 +212,52 @@ class Skeleton:
             for source, destination in (("!=", "=="), ("==", "!=")):
                 yield f"{ip} saddr & {bit} {source} {zero} {ip} daddr & {bit} {destination} {zero} return"
 
-    def _look_up(self, match: Match, role: str) -> str:
+    def _look_up(self, role: str, verdict: str, protocols: Sequence[str] = _PROTOCOLS) -> Iterator[str]:
         """Finds the frontend of a connection that is already translated."""
-        listed = match == "port" and self._family not in self._rules.node_ports_on_local_routes
-        node = f"ct original {self._ip} daddr @node-addresses~ " * listed
-        return f"{node}{_WITH_PORTS} {_NUMBER} set {self._original_key(match)} map @{match}-{role}~"
+        for match in MATCHES:
+            listed = match == "port" and self._family not in self._rules.node_ports_on_local_routes
+            node = f"ct original {self._ip} daddr @node-addresses~ " * listed
+            found = f"{node}{_NUMBER} set {self._original_key(match)} map @{match}-{role}~"
+            yield from (f"{self._protocol} {p} {found} {verdict.format(match)}" for p in protocols)
 
     def _after_dnat(self) -> Chains:
         """Only now is the endpoint known, so this is where a pin is made and the endpoint is counted."""
-        ip, look_up = self._ip, self._look_up
         chains = {
-            "translated": [f"{look_up(m, 'frontends')} goto {m}-translated~" for m in MATCHES],
-            PORT_ID_CHAIN: [f"{look_up(m, 'affinity')} return" for m in MATCHES],
+            "translated": [*self._look_up("frontends", "goto {}-translated~")],
+            PORT_ID_CHAIN: [*self._look_up("affinity", "return")],
         }
         for m in MATCHES:
-            count = f"{_WITH_PORTS} {self._original_key(m)} . {ip} daddr . th dport @{m}-counted-endpoints~"
+            count = f"{self._original_key(m)} . {self._ip} daddr . th dport @{m}-counted-endpoints~"
             chains[f"{m}-translated"] = [
-                *[count] * self._rules.count_traffic,
+                # A listing would leave out a single protocol here, and then not load again.
+                *[f"meta l4proto {{ {', '.join(_PROTOCOLS)} }} {count}"] * self._rules.count_traffic,
+                f"{_NUMBER} 0 return",
                 f"{_NUMBER} & {layout.AFFINITY:#x} vmap @{TIMEOUTS}~",
                 f"{_NUMBER} set 0",
             ]
         return chains
 
-    def _bank(self, match: Match, bank: int) -> Chains:
-        """The flags are all tested before any lookup overwrites them."""
-        name, mark, pod = f"{match}-{BANKS[bank]}", self._mark, self._pod("==")
+    def _masquerading(self) -> list[str]:
+        """Marks the clients of a ClusterIP that need it."""
         clients = {
             "masquerade-all": "",
             "not-a-pod": f"{self._pod('!=')} ",
             "bound-source": f"{self._ip} saddr @cluster-ips~ ",
         }
+        causes = masquerade.for_cluster_ips(self._rules, self._family, self._ipvs)
+        return [clients[cause] + self._mark for cause in causes]
+
+    def _bank(self, match: Match, bank: int) -> Chains:
+        """The flags are all tested before any lookup overwrites them."""
+        name, mark, pod = f"{match}-{BANKS[bank]}", self._mark, self._pod("==")
         # Any frontend with an address that is neither marked nor split is a ClusterIP.
-        causes = masquerade.for_cluster_ips(self._rules, self._family, self._ipvs) * (match == "addr")
+        for_cluster_ips = self._masquerading() * (match == "addr")
         chains = {
             name: [
                 f"{_has(layout.REJECT)} goto {name}-reject~",
                 f"{_has(layout.MASQUERADE)} {mark}",
                 f"{_has(layout.SPLIT)} jump {name}-split~",
-                *(f"{_NUMBER} & {layout.SPLIT:#x} == 0 {clients[cause]}{mark}" for cause in causes),
+                *(f"{_NUMBER} & {layout.SPLIT:#x} == 0 {rule}" for rule in for_cluster_ips),
                 *[f"{_has(layout.IPVS)} goto {name}-ipvs~"] * self._ipvs,
                 f"goto {name}-main~",
             ],
@@ -264,30 +281,42 @@ class Skeleton:
         chain = f"{_NUMBER} set {self._key(match)} map @{filter_map(match, bank)}~"
         return f"{_has(layout.FILTERED)} {chain} {_NUMBER} vmap @{FILTERS}~"
 
+    def _count(self, match: Match, bank: int, role: int) -> list[str]:
+        key, selector = self._key(match), POOL_MAPS[match, bank, role].selector
+        return [f"{_NUMBER} set {key} map @{selector}~ {key} @{match}-counted~"] * self._rules.count_traffic
+
+    def _pick(self, match: Match, bank: int, role: int) -> list[str]:
+        dnat = f"jump {match}-{BANKS[bank]}-{ROLES[role]}-dnat~"
+        selector = POOL_MAPS[match, bank, role].selector
+        return [
+            handshakes.fall_back(self._family, match, role),
+            f"{_NUMBER} set {self._key(match)} map @{selector}~ {_NUMBER} vmap @{SELECTORS}~",
+            dnat,
+            dnat,
+            # The pool shrank just after the slot was picked. Only an empty one lacks the first slot.
+            f"{_NUMBER} set 0 {dnat}",
+            dnat,
+            "drop",
+        ]
+
     def _pool(self, match: Match, bank: int, role: int) -> Chains:
         name, key = f"{match}-{BANKS[bank]}-{ROLES[role]}", self._key(match)
-        maps, dnat = POOL_MAPS[match, bank, role], f"jump {name}-dnat~"
-        port_id, selector = (f"{_NUMBER} set {key} map @{m}~" for m in (f"{match}-affinity", maps.selector))
+        maps = POOL_MAPS[match, bank, role]
+        port_id = f"{_NUMBER} set {key} map @{match}-affinity~"
         pin = f"{_NUMBER} set {_NUMBER} . {self._ip} saddr map @{PINS}"
-        address = f"{_WITH_PORTS} dnat to {key} . {_NUMBER} map @{maps.addresses}~"
+        address = f"dnat to {key} . {_NUMBER} map @{maps.addresses}~"
         return {
             name: [
                 self._filter(match, bank),
-                *[f"{selector} {key} @{match}-counted~"] * self._rules.count_traffic,
+                *self._count(match, bank, role),
                 f"{port_id} {pin} jump {name}-pinned~",
-                handshakes.fall_back(self._family, match, role),
-                f"{selector} {_NUMBER} vmap @{SELECTORS}~",
-                dnat,
-                dnat,
-                # The pool shrank just after the slot was picked. Only an empty one lacks the first slot.
-                f"{_NUMBER} set 0 {dnat}",
-                dnat,
-                "drop",
+                *self._pick(match, bank, role),
             ],
             # A pin whose endpoint is not in this pool ends here.
-            f"{name}-pinned": [dnat, f"{port_id} jump {UNPIN_CHAIN}~"],
+            f"{name}-pinned": [f"jump {name}-dnat~", f"{port_id} jump {UNPIN_CHAIN}~"],
             f"{name}-dnat": [
-                f"{address} : {key} map @{maps.port}~",
-                f"{address} : {key} . {_NUMBER} map @{maps.ports}~",
+                f"{self._protocol} {protocol} {address} : {port}"
+                for protocol in _PROTOCOLS
+                for port in (f"{key} map @{maps.port}~", f"{key} . {_NUMBER} map @{maps.ports}~")
             ],
         }

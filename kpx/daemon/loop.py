@@ -38,6 +38,7 @@ class Loop:
         api_servers: Callable[[], tuple[bytes, ...]],
     ) -> None:
         self.on_live: Callable[[], None] = lambda: None  # called once, after the first complete sync
+        self.beat: Callable[[], None] = lambda: None  # tells the rules that they may hide refusals
         self._model, self._reconciler, self._dataplane = model, reconciler, dataplane
         self._reporter, self._api_servers = reporter, api_servers
         self._health, self._metrics, self._server = serving
@@ -115,7 +116,10 @@ class Loop:
         self._health.queued()
         if (api_servers := tuple(sorted(self._api_servers()))) != model.host.api_servers:
             model.host = replace(model.host, api_servers=api_servers)
+        was_ejecting = bool(model.ejecting)
         delta = self._reconciler.plan()
+        if model.ejecting and not was_ejecting:
+            self.beat()  # or the first connections would come before the heartbeat's next turn
         self._reporter.planned(delta)
         self.planned = True
         retrying = self._schedule.retry_due(began)
@@ -136,6 +140,8 @@ class Loop:
     def _committed(self, synced: Synced, began: float, retried: bool) -> None:
         model, took = self._model, time.monotonic() - began
         statuses = self._statuses
+        if synced.reloaded:
+            self.beat()  # a new generation has heard none yet
         self._schedule.synced(began, unfinished=bool(statuses.pending))
         if (addresses := health_check_addresses(model.settings, model.rules)) != self._listening:
             self._listening = addresses

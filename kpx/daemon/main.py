@@ -93,6 +93,7 @@ def run(settings: Settings, credentials: Credentials) -> None:
         threads.start("conntrack cleaner", flows.run)
         threads.start("handshake cleaner", flows.run_handshakes)
         monitor = EndpointMonitor(model, loop.post, metrics.endpoint_probed)
+        loop.beat = monitor.beat
         threads.start("endpoint monitor", monitor.run)
         threads.start("heartbeat", monitor.run_heartbeat)
         threads.start("Event writer", events.run)

@@ -34,12 +34,12 @@ class EndpointMonitor:
         self, model: Model, post: Callable[[Verdicts], None], on_probe: Callable[[str], None]
     ) -> None:
         self._model, self._post, self._on_probe = model, post, on_probe
-        self._suspects = Suspects()
+        self._suspects, self._sightings = Suspects(), backends.sightings(model.host.families)
         self._sighted: dict[Suspect, Sighting] = {}  # those that await a first verdict
         self._failure = ""
 
     def run(self) -> None:
-        sightings = backends.sightings(self._model.host.families)
+        sightings = self._sightings
         prober: Prober[Suspect] = Prober()
         look_at = 0.0
         while True:
@@ -57,11 +57,14 @@ class EndpointMonitor:
 
     def run_heartbeat(self) -> None:
         """On a thread of its own: it is needed most when a mass failure keeps the other one busy."""
-        sightings = backends.sightings(self._model.host.families)
         while True:
-            if self._model.ejecting:
-                sightings.beat()
+            self.beat()
             time.sleep(_TICK)
+
+    def beat(self) -> None:
+        """For any thread."""
+        if self._model.ejecting:
+            self._sightings.beat()
 
     def _look(self, sightings: Sightings, now: float) -> None:
         try:

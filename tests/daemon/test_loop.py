@@ -10,7 +10,7 @@ from kpx.daemon.reporting import Reporter
 from kpx.dataplane.interface import Outcome
 from kpx.errors import KpxError
 from kpx.kube.objects import Changed, Endpoint, Listed, Service, ServicePort, Slice, SlicePort
-from kpx.net import UDP
+from kpx.net import TCP, UDP
 from kpx.plan.node import Host
 from kpx.serve import Health, Metrics
 from kpx.sync.model import Model
@@ -20,6 +20,8 @@ from kpx.sync.store import Store
 
 
 class Node:
+    reloads = False
+
     def __init__(self, min_sync_period=0):
         self.calls, self.defers, self.down, self.cleaned = [], "", False, []
         self.server, self.health, metrics = Mock(), Health(30), Metrics()
@@ -37,15 +39,18 @@ class Node:
         if self.down:
             raise KpxError("down")
         self.calls.append(({f.service: len(f.pool.targets) for f in changes.values()}, deadline))
-        return Outcome(deferred={key for key, f in changes.items() if f.service == self.defers})
+        deferred = {key for key, f in changes.items() if f.service == self.defers}
+        return Outcome(reloaded=self.reloads, deferred=deferred)
 
-    def scale(self, number, pods):
-        name, ports = f"shop/s{number}", (ServicePort("", UDP, 53),)
+    def scale(self, number, pods, protocol=UDP, **fields):
+        name, ports = f"shop/s{number}", (ServicePort("", protocol, 53),)
         address = bytes((10, 96, 0, number))
-        service = Service(name, cluster_ips=(address,), ports=ports, external_local=True, health_port=number)
+        service = Service(
+            name, cluster_ips=(address,), ports=ports, external_local=True, health_port=number, **fields
+        )
         endpoints = tuple(Endpoint(bytes((10, 0, 0, n)), node="n1") for n in range(pods))
         self.loop.post(Changed("Service", name, service))
-        part = Slice(name, name, ports=(SlicePort("", UDP, 53),), endpoints=endpoints)
+        part = Slice(name, name, ports=(SlicePort("", protocol, 53),), endpoints=endpoints)
         self.loop.post(Changed("EndpointSlice", name, part))
 
     def health_answers(self):
@@ -123,3 +128,16 @@ def test_a_verdict_on_an_endpoint_does_not_wait_for_the_minimum_sync_period(monk
     node.loop.post(Verdicts({"shop/s1": {}}))
     node.loop.turn()
     assert len(node.calls) == 2
+
+
+def test_the_heartbeat_comes_before_the_first_rules_that_eject_and_after_each_full_load(node):
+    node.calls.clear()
+    node.loop.beat = lambda: node.calls.append("beat")
+    node.scale(1, 2, TCP, eject="true")
+    node.loop.turn()
+    assert [call == "beat" for call in node.calls] == [True, False]
+    node.calls.clear()
+    node.reloads = True
+    node.scale(1, 3, TCP, eject="true")
+    node.loop.turn()
+    assert [call == "beat" for call in node.calls] == [False, True]

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Container, Mapping, Sequence
 from enum import IntEnum, StrEnum
+from math import gcd
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
@@ -12,6 +13,10 @@ from kpx.net import ANY, PROTOCOL_NAMES, Cidr, Family, family_of, format_target,
 MAX_TARGETS = 32768  # in one pool
 LOCALHOST = bytes((127, 0, 0, 1))
 FALLBACK_SLOTS = 16
+# Primes, as Maglev needs. Its table must not resize as endpoints come and go, so it never uses the first.
+HASH_SIZES = (251, 4093, 65521)
+_MAGLEV_SMALL_POOL = 256
+_WEIGHTED_SLOTS = 4096
 
 
 class Key(NamedTuple):
@@ -61,6 +66,18 @@ class Pool(Struct, frozen=True, gc=False):
     scope: Literal["cluster", "local"]
     targets: tuple[bytes, ...] = ()
     weights: tuple[int, ...] | None = None  # one for each target, none of them 0; None when all are equal
+
+
+def slot_count(scheduler: Scheduler | None, pool: Pool) -> int:
+    """The length of the pool's table in the kernel."""
+    size = len(pool.targets)
+    if size > 1 and scheduler == Scheduler.MAGLEV:
+        return HASH_SIZES[1] if size <= _MAGLEV_SMALL_POOL else HASH_SIZES[2]
+    if size > 1 and scheduler == Scheduler.SOURCE_HASH:
+        return next((slots for slots in HASH_SIZES if slots >= 16 * size), HASH_SIZES[-1])
+    if pool.weights:
+        return min(sum(pool.weights) // gcd(*pool.weights), max(_WEIGHTED_SLOTS, 4 * size), MAX_TARGETS)
+    return size
 
 
 class Frontend(Struct, frozen=True, gc=False):

@@ -8,13 +8,9 @@ from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
-from kpx.frontend import MAX_TARGETS, Pool, Scheduler
+from kpx.frontend import Pool, Scheduler, slot_count
 
-# Primes, as Maglev needs. Its table must not resize as endpoints come and go, so it never uses the first.
-HASH_SIZES = (251, 4093, 65521)
-_MAGLEV_SMALL_POOL = 256
 _MAGLEV_CAP_PERCENT = 110
-_WEIGHTED_SLOTS = 4096
 
 
 def is_hashed(scheduler: Scheduler | None, pool: Pool) -> bool:
@@ -66,8 +62,8 @@ def keep_places(old: Sequence[bytes], targets: Sequence[bytes]) -> list[bytes]:
 
 def _counts(pool: Pool) -> list[int]:
     exact = lowest_terms(pool.weights or ())
-    limit = min(max(_WEIGHTED_SLOTS, 4 * len(exact)), MAX_TARGETS)
-    return exact if sum(exact) <= limit else apportion(exact, limit)
+    size = slot_count(None, pool)
+    return exact if sum(exact) == size else apportion(exact, size)
 
 
 def _interleave(targets: Sequence[bytes], counts: Sequence[int]) -> list[bytes]:
@@ -77,7 +73,7 @@ def _interleave(targets: Sequence[bytes], counts: Sequence[int]) -> list[bytes]:
 
 
 def _source_hash(pool: Pool) -> list[bytes]:
-    size = next((size for size in HASH_SIZES if size >= 16 * len(pool.targets)), HASH_SIZES[-1])
+    size = slot_count(Scheduler.SOURCE_HASH, pool)
     counts = apportion(pool.weights or [1] * len(pool.targets), size)
     return [t for t, count in zip(pool.targets, counts, strict=True) for _ in range(count)]
 
@@ -114,7 +110,7 @@ def _build_maglev(pool: Pool) -> list[bytes]:
     50 targets then moves as many other clients as its own. Here a taken slot costs the turn, and a cap
     bounds the imbalance instead.
     """
-    size = HASH_SIZES[1] if len(pool.targets) <= _MAGLEV_SMALL_POOL else HASH_SIZES[2]
+    size = slot_count(Scheduler.MAGLEV, pool)
     weights = pool.weights or (1,) * len(pool.targets)
     whole, slots, free = sum(weights), [b""] * size, size
     walkers = []

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
-from kpx.frontend import Frontend, Key, Kind, Scheduler
+from kpx.frontend import Frontend, Key, Kind, Scheduler, slot_count
 from kpx.kube.objects import Service
 from kpx.net import ANY, TCP, Cidr, Family, family_of
 from kpx.plan import annotations, limits
@@ -183,7 +183,7 @@ def _fit_slots(
     ]
 
     def fits() -> bool:
-        return sum([limits.slot_count(scheduler, pool) * count for pool, count in tables]) <= spare
+        return sum([slot_count(scheduler, pool) * count for pool, count in tables]) <= spare
 
     if fits():
         return scheduler

@@ -5,9 +5,8 @@ and gets the same rules after a restart.
 """
 
 from collections.abc import Sequence
-from math import gcd
 
-from kpx.frontend import MAX_TARGETS, Pool, Scheduler
+from kpx.frontend import Scheduler
 from kpx.kube.objects import Service, Slice
 from kpx.plan.findings import Finding, about
 
@@ -20,18 +19,6 @@ MAX_FINDINGS = 100  # about its addresses, and about its slices: each is a log l
 _SLICE_ENTRIES = 10  # what a slice costs to plan even when it is empty
 
 HASHING = (Scheduler.SOURCE_HASH, Scheduler.MAGLEV)
-
-
-def slot_count(scheduler: Scheduler | None, pool: Pool) -> int:
-    """The length of the pool's table in kpx.dataplane.slots, without building it."""
-    size = len(pool.targets)
-    if size > 1 and scheduler == Scheduler.MAGLEV:
-        return 4093 if size <= 256 else 65521
-    if size > 1 and scheduler == Scheduler.SOURCE_HASH:
-        return 251 if size <= 15 else 4093 if size <= 255 else 65521
-    if pool.weights:
-        return min(sum(pool.weights) // gcd(*pool.weights), max(4096, 4 * size), MAX_TARGETS)
-    return size
 
 
 def too_large(service: Service, limit: int, what: str, effect: str) -> Finding:

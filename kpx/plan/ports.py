@@ -6,14 +6,14 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kpx.frontend import Pool
+from kpx.frontend import Pool, slot_count
 from kpx.kube.objects import Service, ServicePort, Slice
 from kpx.net import TCP, UDP, Family
 from kpx.plan import annotations
 from kpx.plan.endpoints import UNSTEERED, Candidates, Offer, Steering
 from kpx.plan.failing import NONE_FAILING, Failing
 from kpx.plan.findings import Finding
-from kpx.plan.limits import MAX_ENTRIES, slot_count
+from kpx.plan.limits import MAX_ENTRIES
 from kpx.plan.node import NodeView
 
 _FAMILIES: dict[str, Family] = {"IPv4": 4, "IPv6": 6}

@@ -121,6 +121,13 @@ def test_maglev_tables_get_built_when_the_changes_come_in_parts(writer):
     assert not any(writer.write(part, time.monotonic()).deferred for part in parts)
 
 
+def test_many_maglev_services_that_change_at_once_take_few_rounds(writer):
+    many = [service(n, 3, first=2000 + 10 * n, scheduler=Scheduler.MAGLEV) for n in range(32)]
+    changes = {key: frontend for each in many for key, frontend in each.items()}
+    waiting = [len(writer.write(changes, time.monotonic() + 60).deferred) for _ in range(3)]
+    assert waiting == [32, 16, 0]
+
+
 @pytest.mark.parametrize("code", [errno.EINVAL, errno.ENOMEM])
 def test_a_large_service_that_a_load_refused_is_retried_without_another_load(kernel, writer, code):
     huge, small = service(1, 30_000), service(2, 2)

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from kpx.dataplane import slots
-from kpx.frontend import Kind, Pool, Scheduler
+from kpx.frontend import Kind, Pool, Scheduler, slot_count
 from kpx.kube.objects import Endpoint, Ingress, Service, ServicePort, Slice, SlicePort
 from kpx.net import TCP, UDP, Cidr
 from kpx.plan import limits
@@ -36,7 +36,7 @@ def causes(plan):
 
 def slots_of(plan):
     pools = [(f.scheduler, pool) for f in plan.frontends for pool in (f.pool, f.inside_pool) if pool]
-    return sum(limits.slot_count(*each) for each in pools)
+    return sum(slot_count(*each) for each in pools)
 
 
 @pytest.mark.parametrize("scheduler", [None, *Scheduler])
@@ -45,7 +45,7 @@ def test_slots_are_counted_as_the_back_end_builds_them(scheduler, size):
     rng, targets = random.Random(size), tuple(address + b"\0P" for address in addresses(10, size))
     for weights in (None, tuple(rng.choice([10, 35, 100]) for _ in targets) or None):
         pool = Pool("cluster", targets, weights)
-        assert limits.slot_count(scheduler, pool) == len(slots.table(scheduler, pool))
+        assert slot_count(scheduler, pool) == len(slots.table(scheduler, pool))
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -1,11 +1,11 @@
 """Builds Maglev tables on another thread, because a large one takes a good part of a second."""
 
 from collections.abc import Container, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from kpx.dataplane import slots
 from kpx.dataplane.interface import Changes
-from kpx.frontend import Frontend, Key, Pool, Scheduler
+from kpx.frontend import HASH_SIZES, Frontend, Key, Pool, Scheduler, slot_count
 
 
 def unbuilt(frontend: Frontend | None) -> list[Pool]:
@@ -35,13 +35,18 @@ class Builder:
         pools = {pool for frontend in waiting for pool in (frontend.pool, frontend.inside_pool)}
         for pool in self._tables.keys() - pools:
             self._tables.pop(pool).cancel()
+        if not all(table.done() for table in self._tables.values()):
+            return
+        for table in self._tables.values():
+            table.result()
+        # One large table's worth at a time: a small one waits no longer, and a round brings many small ones.
+        room = HASH_SIZES[-1]
         missing = {pool for frontend in waiting for pool in unbuilt(frontend)}
-        # One at a time, so that a small table waits for one large one at most.
-        if missing and all(table.done() for table in self._tables.values()):
-            for table in self._tables.values():
-                table.result()
-            pool = min(missing, key=lambda pool: len(pool.targets))
+        for pool in sorted(missing, key=lambda pool: len(pool.targets)):
+            room -= slot_count(Scheduler.MAGLEV, pool)
+            if room < 0:
+                break
             self._tables[pool] = self._worker.submit(slots.table, Scheduler.MAGLEV, pool)
 
     def wait(self, seconds: float) -> None:
-        wait([table for table in self._tables.values() if not table.done()], seconds, FIRST_COMPLETED)
+        wait(self._tables.values(), seconds)

@@ -20,7 +20,7 @@ from kpx.dataplane.nftables.grace import GracePeriods
 from kpx.dataplane.nftables.kernel import Kernel
 from kpx.dataplane.nftables.layout import TABLE, versioned
 from kpx.dataplane.nftables.messages import Table
-from kpx.frontend import Frontend, Key, NodeRules
+from kpx.frontend import HASH_SIZES, Frontend, Key, NodeRules
 
 # A transaction holds the namespace's nftables lock. Under a deadline it also delays the next update.
 _TRANSACTION_BYTES, _ELEMENT_BYTES, _HURRIED_ELEMENTS = 1 << 20, 64, 4096
@@ -39,9 +39,7 @@ def _cost(frontend: Frontend | None) -> int:
     if frontend is None:
         return 1
     pools = filter(None, (frontend.pool, frontend.inside_pool))
-    sizes = (
-        len(pool.targets) + slots.HASH_SIZES[1] * slots.is_hashed(frontend.scheduler, pool) for pool in pools
-    )
+    sizes = (len(pool.targets) + HASH_SIZES[1] * slots.is_hashed(frontend.scheduler, pool) for pool in pools)
     return 3 + sum(sizes) + len(frontend.sources or ())
 
 

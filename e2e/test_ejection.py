@@ -211,6 +211,22 @@ def test_a_client_that_is_tied_to_the_failing_endpoint_moves(net, serve, outage,
 
 
 @slow
+def test_the_endpoints_that_remain_keep_their_weights(net, cluster, serve, outage):
+    name = serve([A, B], EJECT | {"kpx/scheduler": "round-robin"})
+    light = objects.endpoint_slice(name, [C])
+    light["metadata"] |= {"name": f"{name}-light", "annotations": {"kpx/weight": "25"}}
+    cluster.apply(light)
+    target = join(VIP, 80)
+    wait_for_pool(net.pod3, target, FAR)
+    outage.set("refuse", [A])
+    assert failures(burst(net.pod3, target, 30, 0.5, PATIENCE)) == {}
+    wait_for_ejected(net, 1)
+    wait_for_pool(net.pod3, target, [B, C])
+    shares = Counter(probe(net.pod3, target, timeout=PATIENCE).endpoint for _ in range(50))
+    assert shares == {join(B, 8080): 40, join(C, 8080): 10}
+
+
+@slow
 def test_a_local_policy_ejects_and_its_health_check_counts_what_works(net, serve):
     spec = {"ingress": [{"ip": BALANCER}], "externalTrafficPolicy": "Local", "healthCheckNodePort": 31000}
     serve([POD1, POD2, A], **spec)

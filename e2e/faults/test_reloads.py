@@ -11,10 +11,12 @@ from e2e.lab.probe import probe
 from e2e.lab.wait import until
 from e2e.lab.writer import busy_writer
 
-pytestmark = [pytest.mark.usefixtures("deployment"), pytest.mark.proxies("nftables"), pytest.mark.slow_in_vm]
+pytestmark = [pytest.mark.usefixtures("deployment"), pytest.mark.slow_in_vm]
+nftables_only = pytest.mark.proxies("nftables")
 FULL_LOADS = 'kubeproxy_sync_full_proxy_rules_duration_seconds_count{ip_family="IPv4"}'
 
 
+@nftables_only
 def test_a_start_and_updates_beside_a_busy_nft_writer_need_one_load(net, cluster, start_proxy):
     addresses = [f"10.245.{n >> 8}.{n & 255}" for n in range(1000)]
     for n in range(5):  # large enough for the kernel to resize its hash tables during an audit
@@ -31,6 +33,7 @@ def test_a_start_and_updates_beside_a_busy_nft_writer_need_one_load(net, cluster
     assert metric(net.node, FULL_LOADS) == 1
 
 
+@nftables_only
 def test_a_new_service_cidr_is_an_update(net, cluster, start_proxy):
     cidr = {"apiVersion": "networking.k8s.io/v1", "kind": "ServiceCIDR", "metadata": {"name": "more"}}
     start_proxy()
@@ -75,6 +78,7 @@ def test_a_service_whose_update_is_refused_keeps_its_last_good_rules_through_eve
     assert not differences(faulty)
 
 
+@nftables_only
 @pytest.mark.parametrize("fault", ["crash-library", "refuse"])
 def test_a_load_that_fails_leaves_the_live_rules(net, faulty, fault):
     faulty.start()

@@ -1,6 +1,7 @@
 """Traffic of every kind through the workers' proxies, to show that something causes no failure."""
 
 import functools
+import itertools
 import socket
 import struct
 import threading
@@ -21,6 +22,8 @@ SERVICE = service("traffic", {"app": "traffic"}, NODE_PORT, clusterIP=CLUSTER_IP
 ENDPOINTS = ("pod1", "far1")
 CLIENTS = ("pod3", "far2")  # one on each worker
 TIMEOUT = 5
+# A port that the kernel picked twice would follow the conntrack entry of the earlier query.
+_source_ports = itertools.cycle(range(10000, 30000))
 
 Attempt = Callable[[], Outcome]
 
@@ -37,7 +40,7 @@ def resolve(host: Host, name: str = "kubernetes.default.svc.cluster.local", port
     with sock:
         sock.settimeout(TIMEOUT)
         try:
-            sock.bind(("", port))
+            sock.bind(("", port or next(_source_ports)))
             sock.connect((DNS, 53))
             sock.send(struct.pack("!6H", 1, 0x100, 1, 0, 0, 0) + question + struct.pack("!BHH", 0, 1, 1))
             reply = sock.recv(512)

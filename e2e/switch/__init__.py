@@ -1,0 +1,1 @@
+"""kpx and the real kube-proxy on one node."""

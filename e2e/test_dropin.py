@@ -251,6 +251,7 @@ def test_kubeadms_config_runs_as_it_is_and_a_change_to_it_ends_the_daemon(
     cluster.apply(local_balancer("checked", "10.96.7.2", 30710))
     unset = [f"--{flag}=" for flag in ("kubeconfig", "proxy-mode", "cluster-cidr", "conntrack-max-per-core")]
     timeout = "net.netfilter.nf_conntrack_udp_timeout"
+    net.node.run("conntrack", "--dump")  # loads the module that has the sysctl
     before = net.node.sysctl(timeout)
     proxy = start_proxy(f"--config={path}", "--v=2", *unset)
     assert net.node.sysctl(timeout) == "45"

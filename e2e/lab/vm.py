@@ -25,6 +25,11 @@ from e2e.lab.seal import ROOT, SCRATCH, exec_sealed, is_sealed, search_path
 
 FILES = ROOT / ".tools/vm"
 TIME_LIMIT = 3600
+# For each one that it has to load, the kernel plays a whole transaction again, which is slow under emulation.
+_MODULES = (
+    "nft_chain_nat nft_nat nft_masq nft_redir nft_ct nft_fib_ipv4 nft_fib_ipv6 nft_numgen nft_hash "
+    "nft_reject_ipv4 nft_reject_ipv6"
+)
 _TUNSETIFF, _IFF_TAP, _IFF_NO_PI = 0x400454CA, 0x2, 0x1000  # linux/if_tun.h
 
 
@@ -36,6 +41,7 @@ def _job(command: list[str]) -> str:
         export {shlex.join(f"{key}={value}" for key, value in environment.items())} PYTHONUNBUFFERED=1
         mkdir -p {SCRATCH} /lib/modules
         mount -n --bind {shlex.quote(str(FILES))}/root/lib/modules /lib/modules
+        modprobe --all {_MODULES}
         ip link set lo up
         cd {shlex.quote(os.getcwd())} && {shlex.join(command)}
         echo $? >/dev/vport0p2

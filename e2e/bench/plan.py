@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from e2e.bench import api, bulk, changes, cliffs, commands, endpoints, parts, stress
-from e2e.bench.trial import PROXIES, Effort, Trial
+from e2e.bench.trial import PROXIES, RELEASED, Effort, Trial
 
 # In the order they run. A restart is late, since a capped one leaves no proxy to go on with.
 PARTS: dict[str, Callable[[Trial], parts.Result]] = {
@@ -88,6 +88,8 @@ def _everything(profile: Profile) -> set[tuple[str, str, str]]:
         | cells(profile.compared[:1], ["kpx-ejecting"], ["observing", "mass-refusal", "mass-silence"])
         | cells([profile.busy], ["kpx"], list(commands.PARTS))
         | cells([profile.busy], ["kpx-counting"], ["cold", "connect", "update", "scrape"])
+        | cells([profile.busy], [RELEASED], ["cold", "connect", "update"])
+        | cells([profile.busy], ["kpx-iptables"], ["connect"])
         | cells([profile.emulated], ["kpx-ipvs", "kube-proxy-ipvs"], ["cold", "update"])
         | cells([profile.emulated], ["kpx-ipvs"], ["bulk"])
     )

@@ -6,6 +6,7 @@ from e2e.bench import api, cliffs, commands, endpoints, planning
 from e2e.bench.figures import Figure, Unit, figure, judge, megabytes, number, seconds, show, table, verdict
 from e2e.bench.plan import NO_PROXY, PEERS, Profile
 from e2e.bench.results import Results
+from e2e.bench.trial import RELEASED
 
 Rows = Iterator[list[str]]
 
@@ -155,6 +156,18 @@ def _counting(results: Results, size: str) -> Rows:
         yield [label, show(off, unit), show(on, unit), judge(on, off)[0]]
 
 
+def _variants(results: Results, size: str) -> Rows:
+    for label, proxy, part, unit in (
+        ("Cold start", RELEASED, "cold", seconds),
+        ("One update", RELEASED, "update", seconds),
+        ("Peak memory", RELEASED, "peak", megabytes),
+        ("Connection set-up", RELEASED, "connect", seconds),
+        ("Connection set-up", "kpx-iptables", "connect", seconds),
+    ):
+        ours, other = (figure(results, size, each, part) for each in ("kpx", proxy))
+        yield [f"{proxy}: {label}", show(other, unit), show(ours, unit), judge(other, ours)[0]]
+
+
 def _ipvs(results: Results, size: str) -> Rows:
     def row(label: str, ours: Figure | None, theirs: Figure | None, least: float) -> list[str]:
         return [label, show(ours, seconds), show(theirs, seconds), *judge(theirs, ours, least=least)]
@@ -230,6 +243,11 @@ def markdown(profile: Profile, results: Results) -> str:
             f"The cost of `--traffic-metrics`: {profile.busy}",
             ["", "Off", "On", "Ratio"],
             _counting(results, profile.busy),
+        ),
+        table(
+            f"The last release, and iptables mode: {profile.busy}",
+            ["", "That", "kpx", "Ratio"],
+            _variants(results, profile.busy),
         ),
         table(
             f"IPVS, in an emulated machine: {profile.emulated}",

@@ -15,13 +15,17 @@ from e2e.bench.sizes import CLUSTER_CIDR
 from e2e.bench.usage import MemoryWatch, family, kernel_memory, settle
 from e2e.lab.addresses import both
 from e2e.lab.proxy import Proxy
+from e2e.lab.released import released_source
 
+RELEASED = "kpx-0.1.0"
 # The lab's kind, and its flags.
 PROXIES = {
     "kpx": ("nftables", []),
     "kpx-counting": ("nftables", ["--traffic-metrics"]),
     "kpx-round-robin": ("nftables", ["--scheduler=round-robin"]),
     "kpx-ejecting": ("nftables", ["--eject-failing-endpoints", "--scheduler=round-robin"]),
+    "kpx-iptables": ("nftables", ["--proxy-mode=iptables"]),
+    RELEASED: ("nftables", []),
     "kube-proxy-iptables": ("kube-proxy-iptables", ["--iptables-min-sync-period=1ms"]),
     "kube-proxy-nftables": ("kube-proxy", ["--iptables-min-sync-period=1ms"]),
     "kpx-ipvs": ("ipvs", []),
@@ -43,7 +47,8 @@ def make_proxy(lab: Lab, site: Site, name: str) -> Proxy:
     kind, flags = PROXIES[name]
     cidr = f"--cluster-cidr={','.join(both(CLUSTER_CIDR))}"
     kubeconfig = lab.cluster.write_pod_kubeconfig(lab.cluster.kubeconfig.with_name("pod-kubeconfig"))
-    return Proxy(site.node, kubeconfig, kind, [cidr, *flags])
+    env = {"PYTHONPATH": str(released_source())} if name == RELEASED else {}
+    return Proxy(site.node, kubeconfig, kind, [cidr, *flags], env)
 
 
 class Trial:

@@ -1,5 +1,6 @@
 """The last release, from this repository's history, for tests of upgrades and rollbacks."""
 
+import compileall
 import subprocess
 from functools import cache
 from pathlib import Path
@@ -19,4 +20,5 @@ def released_source() -> Path:
         raise LabError(f"commit {COMMIT} is missing: run `git fetch --unshallow`")
     directory = Path(mkdtemp(dir=SCRATCH, prefix="released-"))
     subprocess.run(["tar", "-x", "-C", directory], input=archive.stdout, check=True)
+    compileall.compile_dir(directory, quiet=2)  # as an installation would be
     return directory

@@ -22,7 +22,7 @@ from itertools import count
 from pathlib import Path
 
 SWITCHES = Path(sys.argv[1] if __name__ == "__main__" else "")
-_ACK, _DUMP = 0x4, 0x300  # <linux/netlink.h>
+_ACK, _DUMP, _GENERIC = 0x4, 0x300, 16  # <linux/netlink.h>
 _writes = count(1)
 
 
@@ -38,7 +38,7 @@ class FaultySocket(socket.socket):
             return super().send(data, flags)
         while (address := setting("hang")) and ipaddress.ip_address(address).packed in data:
             time.sleep(0.05)
-        sent = super().send(_damaged(bytes(data)), flags)
+        sent = super().send(_damaged(bytes(data), self.proto), flags)
         _meddle(data)
         number = str(next(_writes))
         for fault, which in (("kill-after-write", signal.SIGKILL), ("terminate-after-write", signal.SIGTERM)):
@@ -52,8 +52,10 @@ def _is_question(data: bytes) -> bool:
     return bool(flags & _ACK) or flags & _DUMP == _DUMP
 
 
-def _damaged(data: bytes) -> bytes:
-    """The real kernel refuses a table or a scheduler that it does not have."""
+def _damaged(data: bytes, protocol: int) -> bytes:
+    """The real kernel refuses a table or a scheduler that it does not have, and a multicast endpoint."""
+    if protocol == _GENERIC and (endpoint := setting("refuse-in-ipvs")):
+        data = data.replace(socket.inet_aton(endpoint), socket.inet_aton("224.0.0.9"))
     refused = setting("refuse")
     if refused == "everything" or (refused and ipaddress.ip_address(refused).packed in data):
         data = data.replace(b"kpx\0", b"kpy\0")

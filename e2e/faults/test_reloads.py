@@ -61,6 +61,7 @@ def test_a_service_whose_update_is_refused_keeps_its_last_good_rules_through_eve
     faulty.start()
     with unharmed(net):
         faulty.switch("refuse", poison)
+        faulty.switch("refuse-in-ipvs", poison)
         cluster.apply(*service("web", WEB, poison, **sticky))
         refused()
         reload()
@@ -73,6 +74,7 @@ def test_a_service_whose_update_is_refused_keeps_its_last_good_rules_through_eve
         reload()
         reaches(net, WEB, A)
 
+        faulty.switch("refuse-in-ipvs", "")
         faulty.switch("refuse", "")
         reaches(net, WEB, poison)
     assert not differences(faulty)

@@ -33,6 +33,7 @@ def frontend(address="10.96.0.1", pods=(1,), kind=Kind.ClusterIP, protocol=TCP, 
 class FakeIpvs:
     def __init__(self, log):
         self.log, self.table, self.busy, self.lacks = log, {}, set(), set()
+        self.refuses = ()
 
     def run(self, commands):
         codes = {n: self._do(code, bytes(4) + body) for n, (code, body) in enumerate(list(commands))}
@@ -53,6 +54,8 @@ class FakeIpvs:
             del self.table[key].reals[control.parse_real(body, len(key.address)).target]
         else:
             real = control.parse_real(body, len(key.address))
+            if real.target in self.refuses:
+                return errno.ENOMEM
             assert (real.target in self.table[key].reals) == (code == control.SET_REAL)
             self.table[key].reals[real.target] = real.weight
         return 0

@@ -63,6 +63,21 @@ def test_a_server_stays_while_nftables_refuses_to_let_go_of_it(node, restart):
     assert list(node.ipvs.table) == [new.key]
 
 
+@pytest.mark.parametrize("restart", [False, True])
+def test_the_last_good_endpoints_stay_while_ipvs_and_nftables_both_refuse_the_new(node, restart):
+    new = frontend(pods=(2,))
+    node.apply(frontend())
+    node.refuses, node.ipvs.refuses = {new.key}, targets(2)
+    if restart:
+        node.start()
+    assert node.apply(new).refused.keys() == {new.key}
+    node.drain()
+    assert node.ipvs.taking(new.key) == targets(1)
+    node.refuses, node.ipvs.refuses = set(), ()
+    node.apply(new)
+    assert node.ipvs.taking(new.key) == targets(2)
+
+
 def test_what_ipvs_or_routing_refuses_is_served_by_nftables(node):
     odd, far = frontend(scheduler=Scheduler.LEAST_CONNECTIONS), frontend("192.0.2.1", kind=Kind.ExternalIP)
     node.ipvs.lacks, node.routing.refuses = {"lc"}, {parts(far.key, "steered")[0]}

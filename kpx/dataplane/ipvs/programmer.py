@@ -109,6 +109,8 @@ class Programmer:
         second |= {owners[key].key: owners[key] for key in failed}
         if second:
             outcome.refused |= self._write(second, None).refused
+        # Where both refused, the old endpoints are all that the Service has.
+        waiting |= {key for key in failed if owners[key].key in outcome.refused}
         resources.servers.postpone(waiting)
         resources.shrink(servers - waiting - resources.servers.unfinished, limit)
         if unfinished := resources.servers.unfinished:

@@ -51,8 +51,8 @@ def test_services_and_health_checks_pass_a_dropping_firewall_and_nothing_else_do
         targets = [join(each, port) for address, port in closed for each in both(address)]
         assert [target for target in targets if not is_dropped(net.client, target)] == []
     lab.load_firewall(variant, ending)
-    if peer:  # in IPVS mode kube-proxy puts its rules back only when a Service changes
-        lab.cluster.apply(service(f"after-{variant}", f"10.96.1.{20 + (variant == 'nft')}"))
+    if peer:  # in IPVS mode kube-proxy puts a family's rules back only when one of its Services changes
+        lab.cluster.apply(service(f"after-{variant}", both(f"10.96.1.{20 + (variant == 'nft')}")))
     passes_the_firewall(lab)
 
 

@@ -42,6 +42,8 @@ def kernel_state(host, mode):
         state += [
             line for line in host.run("ipvsadm", "-Sn").stdout.splitlines() if not line.endswith("-w 0")
         ]
+        # Once up it stays up, because going down would drop its IPv6 addresses.
+        host.ip("link set kube-ipvs0 addrgenmode none", "link set kube-ipvs0 up")
         for listing in ("-4 rule", "-6 rule", "-4 route show table all", "-6 route show table all"):
             state += host.run("ip", *listing.split()).stdout.splitlines()
         state += host.run("ip", "-br", "address", "show", "kube-ipvs0").stdout.split()

@@ -34,7 +34,6 @@
         - {to: 10.96.4.4:80, crowd: 24, sticky: true, reach: [pod1, far1, far2]}
 
 - name: maglev picks the same whatever the order of the slices, and a removal moves few other clients
-  slow_in_vm: true
   kpx_only: *ours
   protocols: [UDP]
   steps:
@@ -160,7 +159,6 @@
         - {flow: session, reach: [db1]}
 
 - name: weights apply to hashed clients
-  slow_in_vm: true
   kpx_only: *ours
   families: [IPv4]
   protocols: [UDP]

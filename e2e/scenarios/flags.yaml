@@ -1,7 +1,6 @@
 # Flags that change where packets go. Scenarios with equal flags share one run of the proxy.
 
 - name: when pods cannot be told apart, a ClusterIP masquerades nobody and pods count as outside
-  slow_in_vm: true
   flags: &undetected [--cluster-cidr=, "--nodeport-addresses=192.168.60.0/24,192.168.70.0/24,127.0.0.0/8"]
   steps:
     - services:
@@ -16,7 +15,6 @@
         - {from: pod3, to: 203.0.113.10:80, outcome: dropped}
 
 - name: NodePorts answer on the chosen addresses, but never on loopback
-  slow_in_vm: true
   flags: *undetected
   protocols: [TCP, UDP]
   steps:
@@ -28,7 +26,6 @@
         - {from: node, to: 127.0.0.1:30080, outcome: rejected}
 
 - name: NodePorts follow the node's addresses as they come and go
-  slow_in_vm: true
   better: kube-proxy's next sync does not pick up a new address
   flags: *undetected
   protocols: [TCP, UDP]

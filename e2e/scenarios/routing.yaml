@@ -179,7 +179,6 @@
         - {to: node:80, outcome: rejected}
 
 - name: untracked packets reach a local cache that listens on a ClusterIP
-  slow_in_vm: true
   protocols: [TCP, UDP]
   steps:
     - services:
@@ -209,7 +208,6 @@
         - {from: [pod3, node], to: 10.96.0.10:53, reach: [10.96.0.10:53], source: kept}
 
 - name: masquerading leaves the other bits of the mark alone
-  slow_in_vm: true
   steps:
     - commands:
         - run: |
@@ -227,7 +225,6 @@
         - {to: [10.96.1.1:80, node:30080, 203.0.113.10:80], reach: [pod2], source: masqueraded}
 
 - name: no Service can take the API server's address from the node
-  slow_in_vm: true
   kpx_only: kube-proxy would lock itself out for good
   families: [IPv4]
   protocols: [TCP]

@@ -105,7 +105,7 @@ def plan_service(
     for group in groups:
         faults |= (own := group.found.failing())
         if own and steering.ejects:
-            ejected |= own.keys() - group.pools.cluster.targets
+            ejected |= set(own).difference(group.pools.cluster.targets, group.pools.local.targets)
     findings += failing_findings(service, faults, steering.ejects)
     unique, unused = tuple(dict.fromkeys(findings)), frozenset(failing.keys() - faults.keys())
     return Plan(frontends, unique, health, steering.ejects, frozenset(ejected), unused)

@@ -99,6 +99,13 @@ def test_a_local_pool_ejects_for_itself_and_its_health_check_counts_what_works(f
     assert plan_service(replace(LOCAL, eject=None), slices, NODE, faults).health.local_endpoints == {4: 2}
 
 
+@pytest.mark.parametrize("service", [LOCAL, replace(EJECTING, internal_local=True)])
+def test_an_endpoint_that_its_local_pool_keeps_is_not_called_ejected(service):
+    slices = [part(pod(1, node="n1"), pod(2, node="n2"), pod(3, node="n2"))]
+    assert outcome(service, slices, failing(1, 2))[0] == [1]
+    assert numbers(plan_service(service, slices, NODE, failing(1, 2)).ejected) == [2]
+
+
 @pytest.mark.parametrize(
     ("primaries", "faults", "expected"),
     [

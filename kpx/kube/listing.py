@@ -111,16 +111,18 @@ class Collection:
         """The same by a streaming list, or None if the server does not offer those."""
         request = self.watch_request(version, STREAM_SECONDS)
         query = {**request.query, "sendInitialEvents": "true", "resourceVersionMatch": "NotOlderThan"}
-        objects: list[Object] = []
+        objects: dict[str, Object] = {}  # later changes may come before the list's end
         try:
             with self._client.open(request._replace(query=query)) as response:
                 for data in split(self._kind, response):
                     event = read_event(self._kind, data)
                     if event.ends_list:
-                        return objects, event.version
+                        return list(objects.values()), event.version
                     if event.change and event.change.new:
-                        objects.append(event.change.new)
+                        objects[event.change.id] = event.change.new
                         self._progress(len(objects))
+                    elif event.change:
+                        objects.pop(event.change.id, None)
         except ApiError as error:
             objects.clear()
             # A server refuses with 422 if the feature is off, and with 500 if its etcd is too old for it.

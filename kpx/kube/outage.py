@@ -21,7 +21,7 @@ class Outage:
         self._reported: set[tuple[int, str]] = set()
         self._began = 0.0
 
-    def failed(self, kind: str, error: ApiError) -> None:
+    def failed(self, kind: str, error: ApiError, may_lead: bool = True) -> None:
         cause = (error.status, kind if error.status == 403 else "")
         with self._changed:
             if not self._failing:
@@ -30,7 +30,7 @@ class Outage:
             self._working.discard(kind)
             if error.status not in (0, 401) and error.status < 500:
                 self.answered()
-            elif kind not in self._unserved:
+            elif may_lead and kind not in self._unserved:
                 self._unserved.append(kind)
             level = logging.DEBUG if cause in self._reported else logging.WARNING
             self._reported.add(cause)

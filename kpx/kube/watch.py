@@ -180,7 +180,8 @@ class Watcher:
             if not was_refused:
                 self._do_without(error)
         elif not self._collection.relax(error):
-            self._outage.failed(self.kind, error)
+            # A refused kind is polled too seldom to retry for the others.
+            self._outage.failed(self.kind, error, may_lead=not self._state.refused)
 
     def _do_without(self, error: ApiError) -> None:
         why = error if error.status == 403 else "the cluster has no ServiceCIDR API"

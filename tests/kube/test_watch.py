@@ -7,6 +7,7 @@ import pytest
 
 from kpx.errors import InputError
 from kpx.kube import watch, websocket
+from kpx.kube.failures import ApiError
 from kpx.kube.listing import selectors_for
 from kpx.kube.objects import Listed, Service
 from kpx.kube.outage import Outage
@@ -88,10 +89,14 @@ def test_a_watch_that_cannot_resume_lists_again(server, play, lost, not_offered)
     assert server.seen[-2].query["resourceVersion"] == "4"
 
 
-def test_a_later_list_is_streamed_where_that_is_offered(server, play):
+@pytest.mark.parametrize(
+    "meanwhile", [(), (event("MODIFIED", "b"),), (event("ADDED", "d"), event("DELETED", "d"))], ids=len
+)
+def test_a_later_list_is_streamed_where_that_is_offered(server, play, meanwhile):
     notes = {"resourceVersion": "9", "annotations": {"k8s.io/initial-events-end": "true"}}
     end = json.dumps({"type": "BOOKMARK", "object": {"metadata": notes}}).encode() + b"\n"
-    streamed = stream(event("ADDED", "b"), event("BOOKMARK"), event("ADDED", "c"), end, then="silence")
+    events = event("ADDED", "b"), event("BOOKMARK"), event("ADDED", "c"), *meanwhile, end
+    streamed = stream(*events, then="silence")
     assert play(page("a"), refuse(410), streamed) == [["a"], ["b", "c"]]
     assert server.seen[2].query["sendInitialEvents"] == "true"
     assert server.seen[3].query["resourceVersion"] == "9"
@@ -244,3 +249,20 @@ def test_a_list_that_failed_is_freed_without_the_cycle_collector(play, caplog):
     finally:
         gc.enable()
     assert not any(isinstance(found[0], Service) and found[0].id == "default/half-listed" for found in held)
+
+
+@pytest.mark.parametrize(("kind", "status"), [("ServiceCIDR", 404), ("ServiceCIDR", 403), ("Node", 403)])
+def test_the_slow_poll_for_a_refused_kind_never_retries_for_the_other_watches(
+    server, monkeypatch, kind, status
+):
+    def sleep(_):
+        if len(server.seen) == 2:
+            raise Done
+
+    monkeypatch.setattr(time, "sleep", sleep)
+    server.script(refuse(status), refuse(503))
+    outage = Outage()
+    with pytest.raises(Done):
+        watch.Watcher(server.client(), kind, selectors_for("n1", "")[kind], lambda _: None, outage).run()
+    outage.failed("Service", ApiError("down"))
+    assert not outage.follows("Service")

@@ -11,12 +11,13 @@ import os
 import signal
 import socket
 import sys
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 
 class _Raise(logging.Handler):
-    """The library only logs a plugin's failure, and would go on without credentials."""
+    """The library only logs a provider's failure, and would go on without credentials."""
 
     def emit(self, record: logging.LogRecord) -> None:
         raise RuntimeError(record.getMessage())
@@ -26,6 +27,9 @@ def load(cluster: dict[str, Any], user: dict[str, Any], directory: str) -> dict[
     from kubernetes.client import Configuration
     from kubernetes.config.kube_config import KubeConfigLoader
 
+    issued = {}
+    if "exec" in user and not user.keys() & {"token", "auth-provider"}:
+        issued = _run_plugin(user.pop("exec"), cluster, directory)
     document = {
         "contexts": [{"name": "kpx", "context": {"cluster": "kpx", "user": "kpx"}}],
         "clusters": [{"name": "kpx", "cluster": cluster}],
@@ -51,7 +55,25 @@ def load(cluster: dict[str, Any], user: dict[str, Any], directory: str) -> dict[
         "certificate": pem(loaded.cert_file),
         "key": pem(loaded.key_file),
         "expires": expiry and expiry.timestamp(),
+        **issued,
     }
+
+
+def _run_plugin(plugin: dict[str, Any], cluster: dict[str, Any], directory: str) -> dict[str, Any]:
+    """The library's loader takes a token or a certificate but never both, and fails on an empty field."""
+    from kubernetes.config.exec_provider import ExecProvider
+    from kubernetes.config.kube_config import ConfigNode
+
+    status = ExecProvider(ConfigNode("exec", plugin), directory, ConfigNode("cluster", cluster)).run()
+    issued: dict[str, Any] = {}
+    if token := status.get("token"):
+        issued["authorization"] = f"Bearer {token}"
+    if certificate := status.get("clientCertificateData"):
+        issued |= {"certificate": {"text": certificate}, "key": {"text": status.get("clientKeyData") or ""}}
+    if not issued:
+        raise RuntimeError("it gave neither a token nor a certificate")
+    expiry = status.get("expirationTimestamp")
+    return issued | {"expires": datetime.fromisoformat(expiry).timestamp() if expiry else None}
 
 
 def main() -> None:

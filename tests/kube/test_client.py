@@ -326,3 +326,19 @@ def test_a_plugin_may_issue_a_certificate_and_is_run_again_when_that_expires(ser
     assert ping(client, server).common_name == "old"
     issue("new", 2999)
     assert ping(client, server).common_name == "new"
+
+
+@pytest.mark.parametrize("expiry", [None, "", "2999-01-01T00:00:00.123456789Z"])
+@pytest.mark.parametrize(("text", "name"), [("both", "old"), ("", "old"), (None, "old"), ("alone", None)])
+def test_all_that_a_plugin_issues_is_used_and_an_empty_field_is_none(
+    server, write, pki, tmp_path, text, name, expiry
+):
+    version = "client.authentication.k8s.io/v1"
+    pair = [path.read_text() for path in pki[name]] if name else ["", ""]
+    status = {"clientCertificateData": pair[0], "clientKeyData": pair[1]}
+    status |= {"token": text, "expirationTimestamp": expiry}
+    (tmp_path / "issued").write_text(json.dumps({"apiVersion": version, "kind": "", "status": status}))
+    plugin = {"apiVersion": version, "command": "cat", "args": ["issued"], "env": None}
+    seen = ping(connect(write({"exec": plugin}), ""), server)
+    assert seen.headers.get("Authorization") == (f"Bearer {text}" if text else None)
+    assert (seen.common_name or None) == name

@@ -69,7 +69,10 @@ def node_not_found(name: str) -> Finding:
         "kpx finds no Node of this name. Unless endpoints carry it as their nodeName, "
         "Services with a Local policy drop their traffic here."
     )
-    fix = "Set --hostname-override to the name that `kubectl get nodes` shows for this node."
+    fix = (
+        "Set --hostname-override to the name that `kubectl get nodes` shows for this node. "
+        "If it is that already, let kpx's role list and watch Nodes."
+    )
     return Finding("node-not-found", "error", "Node", name, "", None, cause, fix)
 
 

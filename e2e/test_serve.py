@@ -6,7 +6,7 @@ import os
 import resource
 import socket
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, suppress
 
 import pytest
@@ -225,6 +225,18 @@ def test_a_stuck_scrape_holds_up_neither_probes_nor_recording(host, serve):
         assert scrape.result().status == 200
 
 
+def test_a_queue_for_the_summary_holds_up_no_scrape(host, serve):
+    release = threading.Event()
+    serve().metrics.summary = lambda: release.wait(60)
+    with ThreadPoolExecutor(clients.MAX_SLOW_JOBS + 1) as pool:
+        asked = [pool.submit(host.get, HEALTH, "/summary", 60) for _ in range(clients.MAX_SLOW_JOBS + 1)]
+        try:
+            assert next(as_completed(asked)).result().status == 503
+            assert host.get(METRICS, "/metrics", 30).status == 200
+        finally:
+            release.set()
+
+
 def test_a_scrape_holds_what_was_recorded_even_when_one_source_fails(host, serve):
     metrics = serve().metrics
     metrics.changes(services=3, slices=4)
@@ -284,6 +296,13 @@ def test_the_recorded_numbers_can_be_read_back():
     assert (metrics.conntrack_deleted, metrics.sync_failures, metrics.drift_repairs) == ({4: 7, 6: 0}, 1, 0)
     assert metrics.probes == {"healthz": {}, "livez": {503: 1}}
     assert metrics.last_synced > metrics.last_queued == 0
+    syncs, runs = metrics.syncs, metrics.conntrack_runs[4]
+    assert (syncs.bounds[:3], syncs.counts, syncs.total) == (
+        (0.001, 0.002, 0.004),
+        [0, 0, 1, *[0] * 13],
+        0.004,
+    )
+    assert (len(runs.bounds), sum(runs.counts), runs.total) == (15, 1, 0.1)
 
 
 def test_a_route_that_fails_gives_500_and_the_server_goes_on(host, serve):

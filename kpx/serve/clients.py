@@ -8,6 +8,7 @@ import logging
 import re
 import resource
 import socket
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -29,14 +30,34 @@ _ACCEPTS_AT_ONCE = 4
 _GZIP = re.compile(r"\bgzip *(,|$)", re.IGNORECASE)
 
 
+class _Worker:
+    """A thread for slow answers, with a bounded queue."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "scrape")
+        self._jobs = 0
+
+    async def run(self, produce: Callable[[], Response]) -> Response:
+        if self._jobs >= MAX_SLOW_JOBS:
+            return Response.plain(503)
+        self._jobs += 1
+        try:
+            return await asyncio.wrap_future(self._thread.submit(produce))
+        finally:
+            self._jobs -= 1
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+
 class Clients:
     """A connection serves one request. Only the event loop's thread may use this."""
 
     def __init__(self) -> None:
         self._connected: dict[asyncio.WriteTransport, None] = {}  # oldest first
         self._servers: dict[socket.socket, asyncio.Server] = {}
-        self._worker = ThreadPoolExecutor(1, "scrape")
-        self._slow_jobs = 0
+        # One for each port, so that callers of the open health port cannot crowd out a scrape.
+        self._workers: dict[Handler, _Worker] = defaultdict(_Worker)
 
     async def accept_from(self, listener: socket.socket, handler: Handler) -> None:
         # asyncio accepts a whole backlog before any client can be counted, so only the kernel's is long.
@@ -54,7 +75,8 @@ class Clients:
     async def close(self) -> None:
         for listener in list(self._servers):
             await self.stop_accepting(listener)
-        self._worker.shutdown(wait=False, cancel_futures=True)
+        for worker in self._workers.values():
+            worker.close()
         for transport in list(self._connected):
             self._drop(transport)
 
@@ -86,19 +108,10 @@ class Clients:
     async def _answer(self, handler: Handler, request: Request) -> Response:
         try:
             answer = handler(request)
-            return answer if isinstance(answer, Response) else await self._in_worker(answer)
+            return answer if isinstance(answer, Response) else await self._workers[handler].run(answer)
         except Exception:
             log.exception("cannot answer a request")
             return Response.plain(500)
-
-    async def _in_worker(self, produce: Callable[[], Response]) -> Response:
-        if self._slow_jobs >= MAX_SLOW_JOBS:
-            return Response.plain(503)
-        self._slow_jobs += 1
-        try:
-            return await asyncio.wrap_future(self._worker.submit(produce))
-        finally:
-            self._slow_jobs -= 1
 
 
 async def _read_head(reader: asyncio.StreamReader) -> bytes | None:

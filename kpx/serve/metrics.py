@@ -2,8 +2,11 @@
 
 import collections
 from collections.abc import Callable, Iterable, Mapping
+from itertools import pairwise
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
+from prometheus_client.samples import Sample
 
 from kpx import __version__
 from kpx.frontend import Traffic
@@ -14,6 +17,27 @@ RULES = "kubeproxy_sync_proxy_rules_"
 _DOUBLING = tuple(2**n / 1000 for n in range(15))
 _PROGRAMMING = (0, 0.25, 0.5, *range(1, 60), *range(60, 120, 5), *range(120, 301, 30))
 _REQUESTS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60)
+
+
+class Histogram(prometheus_client.Histogram):
+    """The Python API lets a program read these back."""
+
+    @property
+    def bounds(self) -> tuple[float, ...]:
+        return tuple(float(sample.labels["le"]) for sample in self._ending("_bucket")[:-1])
+
+    @property
+    def counts(self) -> list[int]:
+        """For each bucket alone. The last has no upper bound."""
+        running = [0, *(int(sample.value) for sample in self._ending("_bucket"))]
+        return [up_to - below for below, up_to in pairwise(running)]
+
+    @property
+    def total(self) -> float:
+        return self._ending("_sum")[0].value
+
+    def _ending(self, suffix: str) -> list[Sample]:
+        return [sample for sample in next(iter(self.collect())).samples if sample.name.endswith(suffix)]
 
 
 class Metrics:

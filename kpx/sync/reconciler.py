@@ -59,7 +59,8 @@ class Reconciler:
         self._flows.committed(taken.items())
         if outcome.reloaded or model.rules.node_port_addresses != self._node_ports:
             self._node_ports = model.rules.node_port_addresses
-            self._flows.check_all(self._node_ports, outcome.inherited)
+            # A refused frontend still has its last good rules, and so its flows.
+            self._flows.check_all(self._node_ports, outcome.inherited - outcome.refused.keys())
 
         held = statuses.unsettled_services()
         health = {service: check for service, check in self._health.items() if service not in held}

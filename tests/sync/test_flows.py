@@ -1,9 +1,17 @@
+from types import SimpleNamespace
+
 import pytest
 
+from kpx.config import Settings
+from kpx.dataplane.interface import Outcome, Refusal
 from kpx.dataplane.netlink import NetlinkError
 from kpx.frontend import Frontend, Key, Kind, Pool
 from kpx.net import TCP, UDP
+from kpx.plan.node import Host
 from kpx.sync.flows import FlowCleaner
+from kpx.sync.model import Model
+from kpx.sync.reconciler import Reconciler
+from kpx.sync.store import Store
 
 
 def frontend(protocol, *numbers):
@@ -58,3 +66,13 @@ def test_a_removed_frontend_is_reported_once_after_its_sweep(swept, returns):
         cleaner.clean()
         assert ended == [old.key]
         cleaner.check_all(())
+
+
+def test_a_start_ends_the_flows_of_what_is_gone_but_not_of_last_good_rules(swept):
+    kept = frontend(UDP, 1).key
+    gone = kept._replace(port=54)
+    outcome = Outcome({kept: Refusal("shop/dns", "no")}, reloaded=True, inherited={kept, gone})
+    kernel, cleaner = SimpleNamespace(apply=lambda *_: outcome, flows_ended=lambda _: None), FlowCleaner()
+    Reconciler(Model(Settings("n1"), Store(), Host()), kernel, cleaner).commit()
+    cleaner.clean()
+    assert swept == [gone]

@@ -10,6 +10,7 @@ from e2e.lab.objects import endpoint_slice, service
 from e2e.lab.probe import TIMEOUT, hold, probe
 from e2e.lab.traffic import Traffic
 from e2e.lab.wait import until
+from kpx.dataplane.ipvs.delivery import MAX_PORT_RULES
 
 POD1, FAR1 = "10.244.1.2", "10.244.2.2"
 ipvs_only = pytest.mark.proxies("ipvs")
@@ -241,3 +242,29 @@ def test_routes_leave_the_loopback_link_at_an_upgrade_and_outlast_the_last_bound
     for address, pod in zip(outer, both(POD1), strict=True):
         served_by(net, join(address, 80), join(pod, 8080))
     assert "fe80" not in net.node.run("ip", "address", "show", "kube-ipvs0").stdout
+
+
+@ipvs_only
+@pytest.mark.slow_in_vm
+def test_ports_past_the_limit_on_routing_rules_are_served_all_the_same(net, cluster, proxy):
+    numbers = range(1000, 1004 + MAX_PORT_RULES)
+
+    def ports(target=None):
+        return [{"name": f"p{number}", "port": target or number} for number in numbers]
+
+    def port_rules():
+        return net.node.run("ip", "rule", "show", "priority", "97").stdout.count("dport")
+
+    wide = service("wide", "10.96.8.9", ports(), externalIPs=["203.0.113.89"])
+    for address in (POD1, FAR1):
+        # A slice holds at most 100 ports.
+        parts = [ports(8080)[start : start + 100] for start in range(0, len(numbers), 100)]
+        slices = [endpoint_slice("wide", [address], part) for part in parts]
+        for index, each in enumerate(slices):
+            each["metadata"]["name"] = f"wide-{index}"
+        cluster.apply(*slices, wide)
+        for number in numbers:
+            served_by(net, f"203.0.113.89:{number}", f"{address}:8080")
+        assert port_rules() == MAX_PORT_RULES
+    cluster.delete(wide)
+    until(lambda: not port_rules(), "the rules to go")

@@ -31,7 +31,7 @@ def test_a_host_port_beats_a_node_port_of_the_same_number(net, cluster, proxy):
         net.node.run("nft", "delete table ip nat")
 
 
-@pytest.mark.proxies("nftables")
+@pytest.mark.proxies("nftables", "ipvs")
 @pytest.mark.parametrize(("table", "chain"), [("kube-proxy", "services"), ("nat", "KUBE-NODEPORTS")])
 def test_kpx_comes_first_only_while_kube_proxy_has_rules(net, cluster, proxy, table, chain):
     cluster.apply(*service("web", WEB, A))

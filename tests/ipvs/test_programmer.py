@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from kpx.dataplane.ipvs.audit import Audit
 from kpx.dataplane.ipvs.control import NEW_REAL, NEW_SERVICE, SET_REAL, SET_SERVICE, Options, Virtual
-from kpx.dataplane.ipvs.delivery import parts
+from kpx.dataplane.ipvs.delivery import MAX_PORT_RULES, parts
 from kpx.dataplane.ipvs.ownership import pack_server, unpack_server
 from kpx.dataplane.ipvs.programmer import STEP
 from kpx.dataplane.ipvs.routing import Bound
-from kpx.frontend import Frontend, Kind, Scheduler
+from kpx.frontend import Frontend, Kind, Pool, Scheduler
 from kpx.net import TCP, UDP
 from tests.ipvs.fakes import IPVS, RULES, FakeNode, frontend, targets
 
@@ -76,6 +76,42 @@ def test_the_last_good_endpoints_stay_while_ipvs_and_nftables_both_refuse_the_ne
     node.refuses, node.ipvs.refuses = set(), ()
     node.apply(new)
     assert node.ipvs.taking(new.key) == targets(2)
+
+
+@pytest.mark.parametrize("flushed", [False, True])
+def test_the_last_good_endpoints_stay_while_nftables_refuses_before_the_server_has_grown(node, flushed):
+    new = frontend(pods=(2,), scheduler=None if flushed else Scheduler.LEAST_CONNECTIONS)
+    node.apply(frontend())
+    node.refuses = {new.key}
+    if flushed:
+        node.nftables = {}
+        node.start()
+    for _ in range(2):
+        assert node.apply(new).refused.keys() == {new.key}
+        node.drain()
+        assert node.ipvs.taking(new.key) == targets(1)
+    node.refuses = set()
+    node.apply(new)
+    assert node.ipvs.taking(new.key) == targets(2)
+
+
+def test_past_the_limit_on_routing_rules_nftables_serves_the_port(node):
+    def on(port, address="192.0.2.1"):
+        return frontend(address, kind=Kind.ExternalIP, port=port)
+
+    first, extra = [on(port) for port in range(1, MAX_PORT_RULES + 1)], on(MAX_PORT_RULES + 1)
+    sharing, other_family = on(1, "192.0.2.2"), on(MAX_PORT_RULES + 1, "2001:db8::1")
+    everything = [*first, extra, sharing, replace(other_family, pool=Pool("cluster", ()))]
+    node.apply(*first)
+    for _ in range(2):
+        assert not node.apply(*everything).refused
+        assert [key for key, served in node.nftables.items() if type(served) is Frontend] == [extra.key]
+        assert node.routing.parts.isdisjoint(parts(extra.key, "steered")[::2])
+        node.start()
+    node.apply(*everything[1:], remove=first[:1])
+    node.apply(remove=[sharing])
+    node.apply(extra)
+    assert node.routing.parts.issuperset(parts(extra.key, "steered"))
 
 
 def test_what_ipvs_or_routing_refuses_is_served_by_nftables(node):
@@ -151,6 +187,20 @@ def test_a_huge_pool_is_replaced_in_steps_and_never_lacks_endpoints(node, addres
             break
         assert deferred == {new.key} and calls < 10
     assert (calls > 2, node.ipvs.taking(server)) == (True, new.pool.targets)
+
+
+def test_a_port_with_many_addresses_is_changed_in_steps(node):
+    def spread(pods):
+        return [frontend(f"192.0.2.{n}", pods, Kind.ExternalIP, service="shop/wide") for n in range(1, 101)]
+
+    node.apply(*spread(range(50)))
+    pending = spread(range(50, 100))
+    while pending:
+        deferred = node.apply(*pending, deadline=PAST).deferred
+        assert len(deferred) < len(pending)
+        assert sum(where == "ipvs" for where, _ in node.log) <= 2 * STEP
+        pending = [f for f in pending if f.key in deferred]
+    assert set(map(node.ipvs.taking, node.ipvs.table)) == {targets(*range(50, 100))}
 
 
 def test_a_server_stays_while_nftables_has_deferred_taking_over_from_it(node):

@@ -5,12 +5,17 @@ have other ports that are not ours. A routing rule for each port leads to a tabl
 the addresses served on that port are local.
 """
 
+import errno
 from collections import Counter
+from typing import TypeGuard
 
 from kpx.dataplane.ipvs.policy import Reach
 from kpx.dataplane.ipvs.routing import PORTS, RESUME, SKIP, Bound, LocalRoute, Part, Routing, Rule, port_table
 from kpx.dataplane.netlink import NetlinkError
 from kpx.frontend import Key
+
+# For each family. The kernel walks them all for every packet that the node receives.
+MAX_PORT_RULES = 256
 
 
 def parts(key: Key, reach: Reach | None) -> tuple[Part, ...]:
@@ -29,6 +34,10 @@ def parts(key: Key, reach: Reach | None) -> tuple[Part, ...]:
 
 def _is_bound_ipv4(part: Part) -> bool:
     return isinstance(part, Bound) and len(part.address) == 4
+
+
+def _is_port_rule(part: Part) -> TypeGuard[Rule]:
+    return isinstance(part, Rule) and part.priority == PORTS
 
 
 class Delivery:
@@ -64,17 +73,28 @@ class Delivery:
             self.reach[key] = reach
 
     def add_missing(self) -> dict[Part, NetlinkError]:
-        """Returns those that the kernel refused."""
+        """Returns those that the kernel refused, or that are past the limit."""
         missing = [part for part in self._unsettled if self._users[part] and part not in self.present]
         # The rules that skip come first, and go last.
-        missing.sort(key=lambda part: isinstance(part, Rule) and part.priority == PORTS)
-        refused = self._routing.change("add", missing)
+        missing.sort(key=_is_port_rule)
+        refused = self._past_limit(sorted(filter(_is_port_rule, missing)))
+        refused |= self._routing.change("add", [part for part in missing if part not in refused])
         self.present.update(part for part in missing if part not in refused)
+        return refused
+
+    def _past_limit(self, new: list[Rule]) -> dict[Part, NetlinkError]:
+        counts = Counter(rule.family for rule in filter(_is_port_rule, self.present if new else ()))
+        refused: dict[Part, NetlinkError] = {}
+        for rule in new:
+            counts[rule.family] += 1
+            if counts[rule.family] > MAX_PORT_RULES:
+                refused[rule] = NetlinkError(errno.ENOSPC, f"add {rule}")
+                refused[rule].reason = f"kpx makes at most {MAX_PORT_RULES} such rules"
         return refused
 
     def remove_unused(self) -> list[Part]:
         unused = [part for part in self._unsettled if not self._users[part] and part in self.present]
-        unused.sort(key=lambda part: not (isinstance(part, Rule) and part.priority == PORTS))
+        unused.sort(key=lambda part: not _is_port_rule(part))
         for error in self._routing.change("remove", unused).values():
             raise error
         self.present.difference_update(unused)

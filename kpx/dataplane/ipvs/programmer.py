@@ -97,9 +97,9 @@ class Programmer:
         first = {k: policy.for_nftables(f) if f and k not in plain else f for k, f in changes.items()}
         outcome = self._write(first | {key: desired.frontends[key] for key in plain}, deadline)
 
-        # nftables may still hand packets to these.
+        # nftables may still hand packets to these, and they have not grown.
         waiting = desired.server_keys(outcome.deferred)
-        waiting |= {key for key in desired.server_keys(outcome.refused) if key not in wanted}
+        waiting |= {key for key in desired.server_keys(outcome.refused) if key not in early}
         late = [k for k, o in owners.items() if not (k in early or k in waiting or o.key in outcome.refused)]
         failed |= resources.grow(late, limit)
         # What IPVS refused stays with nftables until it next changes. It works, so health is not failed.
@@ -126,23 +126,23 @@ class Programmer:
 
 
 def in_steps(changes: Changes, before: Mapping[Key, Frontend]) -> Iterator[Changes]:
-    """Parts of about STEP endpoints, the smallest Services first. A Service port is never divided."""
-    ports: dict[tuple[str, str], dict[Key, Frontend | None]] = defaultdict(dict)
-    port_sizes: Counter[tuple[str, str]] = Counter()
+    """Parts of about STEP endpoints, the smallest Services first. A Service port stays whole if it fits."""
+    ports: dict[tuple[str, str], dict[Key, int]] = defaultdict(dict)  # each frontend's size
     service_sizes: Counter[str] = Counter()
     for key, frontend in changes.items():
         known = [f for f in (frontend, before.get(key)) if f]
         port = (known[0].service, known[0].port_name) if known else ("", "")
-        size = 1 + max((len(f.pool.targets) for f in known), default=0)
-        ports[port][key] = frontend
-        port_sizes[port] += size
+        ports[port][key] = size = 1 + max((len(f.pool.targets) for f in known), default=0)
         service_sizes[port[0]] += size
     part: dict[Key, Frontend | None] = {}
     room = STEP
     for port in sorted(ports, key=lambda port: service_sizes[port[0]]):
-        if part and port_sizes[port] > room:
-            yield part
-            part, room = {}, STEP
-        part |= ports[port]
-        room -= port_sizes[port]
+        sizes = ports[port]
+        for keys in [list(sizes)] if sum(sizes.values()) <= STEP else [[key] for key in sizes]:
+            size = sum(sizes[key] for key in keys)
+            if part and size > room:
+                yield part
+                part, room = {}, STEP
+            part |= {key: changes[key] for key in keys}
+            room -= size
     yield part

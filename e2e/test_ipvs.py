@@ -259,12 +259,10 @@ def test_ports_past_the_limit_on_routing_rules_are_served_all_the_same(net, clus
     for address in (POD1, FAR1):
         # A slice holds at most 100 ports.
         parts = [ports(8080)[start : start + 100] for start in range(0, len(numbers), 100)]
-        slices = [endpoint_slice("wide", [address], part) for part in parts]
-        for index, each in enumerate(slices):
-            each["metadata"]["name"] = f"wide-{index}"
+        slices = [endpoint_slice("wide", [address], part, f"wide-{n}") for n, part in enumerate(parts)]
         cluster.apply(*slices, wide)
         for number in numbers:
             served_by(net, f"203.0.113.89:{number}", f"{address}:8080")
         assert port_rules() == MAX_PORT_RULES
-    cluster.delete(wide)
+    cluster.delete("Service", "wide")
     until(lambda: not port_rules(), "the rules to go")

@@ -273,7 +273,8 @@ class Skeleton:
                 self._filter(match, bank),
                 *counted,
                 handshakes.fall_back(self._family, match, 0),
-                f"{_NUMBER} set 0 accept",
+                # This changes nothing, but unlike `accept` it keeps later NAT chains from translating.
+                f"{_NUMBER} set 0 dnat to {self._ip} daddr",
             ]
         return chains
 

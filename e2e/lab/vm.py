@@ -24,7 +24,7 @@ from e2e.lab.host import Host
 from e2e.lab.seal import ROOT, SCRATCH, exec_sealed, is_sealed, search_path
 
 FILES = ROOT / ".tools/vm"
-TIME_LIMIT = 3600
+TIME_LIMIT = 3 * 3600
 # For each one that it has to load, the kernel plays a whole transaction again, which is slow under emulation.
 _MODULES = (
     "nft_chain_nat nft_nat nft_masq nft_redir nft_ct nft_fib_ipv4 nft_fib_ipv6 nft_numgen nft_hash "

@@ -136,7 +136,8 @@ def mass_failure(how: How) -> Callable[[Trial], Result]:
     def part(trial: Trial) -> Result:
         """Half the endpoints of some Services fail at once. Round-robin has traffic meet them all."""
         trial.ensure_serving()
-        halves = [(app, app.addresses[: app.endpoints // 2]) for app in trial.lab.apps if not app.telltale]
+        apps = trial.lab.apps[1:]  # timed updates give the first one other addresses
+        halves = [(app, app.addresses[: app.endpoints // 2]) for app in apps if not app.telltale]
         failing = list(islice(((app, a) for app, half in halves for a in half), _FAILING))
         targets = list(dict.fromkeys(app.targets()[0] for app, _ in failing))
         pid = trial.proxy.process.pid

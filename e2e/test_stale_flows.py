@@ -116,7 +116,8 @@ def test_flows_that_a_killed_kpx_did_not_end_are_ended_by_the_next_start(net, cl
             finally:
                 first.stop()
             assert net.node.run(*doomed, check=False).returncode == -signal.SIGKILL  # and again, at its start
-            assert flow.ask().endpoint == join(A, 53)
+            # IPVS itself ends a flow whose virtual server has gone.
+            assert flow.ask().endpoint == join(ours if proxy.kind == "ipvs" else A, 53)
             proxy.start()
             until(lambda: flow.ask().kind == "passed", "the flow to end")
             assert f"src={B}" in tracked(net, theirs)

@@ -1,16 +1,13 @@
 """The instruments behind /metrics, with kube-proxy's names, labels and buckets."""
 
-import collections
 from collections.abc import Callable, Iterable, Mapping
-from itertools import pairwise
 
-import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
-from prometheus_client.samples import Sample
 
 from kpx import __version__
 from kpx.frontend import Traffic
 from kpx.net import FAMILIES, Family
+from kpx.serve.instruments import Histogram, Number, Numbers, StatusCounts
 
 RULES = "kubeproxy_sync_proxy_rules_"
 
@@ -19,29 +16,16 @@ _PROGRAMMING = (0, 0.25, 0.5, *range(1, 60), *range(60, 120, 5), *range(120, 301
 _REQUESTS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60)
 
 
-class Histogram(prometheus_client.Histogram):
-    """The Python API lets a program read these back."""
-
-    @property
-    def bounds(self) -> tuple[float, ...]:
-        return tuple(float(sample.labels["le"]) for sample in self._ending("_bucket")[:-1])
-
-    @property
-    def counts(self) -> list[int]:
-        """For each bucket alone. The last has no upper bound."""
-        running = [0, *(int(sample.value) for sample in self._ending("_bucket"))]
-        return [up_to - below for below, up_to in pairwise(running)]
-
-    @property
-    def total(self) -> float:
-        return self._ending("_sum")[0].value
-
-    def _ending(self, suffix: str) -> list[Sample]:
-        return [sample for sample in next(iter(self.collect())).samples if sample.name.endswith(suffix)]
-
-
 class Metrics:
     """Any thread may call any method. The callbacks run on the scrape's own thread."""
+
+    last_queued = Number(float, lambda self: [self._queued])
+    last_synced = Number(float, lambda self: [self._synced])
+    sync_failures = Number(int, lambda self: self._failures)
+    drift_repairs = Number(int, lambda self: [self._repairs])
+    changes_seen = Numbers[str](lambda self: self._seen)
+    changes_pending = Numbers[str](lambda self: self._pending)
+    conntrack_deleted = Numbers[Family](lambda self: self._deleted)
 
     def __init__(self) -> None:
         self.watch_ages: Callable[[], dict[str, float]] = dict
@@ -179,47 +163,13 @@ class Metrics:
             self._latency.labels(host, method).observe(seconds)
 
     @property
-    def last_queued(self) -> float:
-        return _value(self._queued)
-
-    @property
-    def last_synced(self) -> float:
-        return _value(self._synced)
-
-    @property
-    def sync_failures(self) -> int:
-        return int(_value(self._failures[0]))
-
-    @property
-    def drift_repairs(self) -> int:
-        return int(_value(self._repairs))
-
-    @property
-    def changes_seen(self) -> dict[str, int]:
-        return {kind: int(_value(counter)) for kind, counter in self._seen.items()}
-
-    @property
-    def changes_pending(self) -> dict[str, int]:
-        return {kind: int(_value(gauge)) for kind, gauge in self._pending.items()}
-
-    @property
-    def conntrack_deleted(self) -> dict[Family, int]:
-        return {family: int(_value(counter)) for family, counter in self._deleted.items()}
-
-    @property
-    def probes(self) -> dict[str, collections.Counter[int]]:
+    def probes(self) -> dict[str, StatusCounts]:
         """Each route's answers, by status code."""
-        return {
-            route: collections.Counter(
-                {
-                    int(sample.labels["code"]): int(sample.value)
-                    for sample in next(iter(counter.collect())).samples
-                    if sample.name.endswith("_total")
-                }
-            )
-            for route, counter in self._probes.items()
-        }
+        return {route: StatusCounts.of(counter) for route, counter in self._probes.items()}
 
-
-def _value(instrument: Counter | Gauge) -> float:
-    return next(iter(instrument.collect())).samples[0].value
+    @probes.setter
+    def probes(self, routes: Mapping[str, Mapping[int, int]]) -> None:
+        for route, counter in self._probes.items():
+            counter.clear()
+            for status, count in routes.get(route, {}).items():
+                counter.labels(status).inc(count)

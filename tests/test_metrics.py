@@ -1,0 +1,61 @@
+"""A program may set the numbers of Metrics, as it could in 0.1.0, and a scrape then reports them."""
+
+import copy
+import json
+
+import pytest
+from prometheus_client import generate_latest
+
+from kpx.serve import Metrics
+from kpx.serve.collectors import METRICS, Scrape
+
+RULES = "kubeproxy_sync_proxy_rules_"
+
+
+def scraped(metrics):
+    return set(generate_latest(Scrape(metrics, METRICS)).decode().splitlines())
+
+
+def test_numbers_that_a_program_sets_are_scraped():
+    metrics = Metrics()
+    metrics.sync_failed()
+    metrics.sync_failures += 2
+    metrics.drift_repairs = 4
+    metrics.last_queued, metrics.last_synced = 5.5, 6.5
+    metrics.changes_seen["service"] += 7
+    metrics.changes_pending = {"service": 0, "endpoint": 8}
+    metrics.conntrack_deleted[6] = 9
+    metrics.probes["livez"][503] += 10
+    assert {
+        RULES + 'nftables_sync_failures_total{ip_family="IPv4"} 3.0',
+        RULES + 'iptables_restore_failures_total{ip_family="IPv6"} 3.0',
+        "kpx_drift_repairs_total 4.0",
+        RULES + 'last_queued_timestamp_seconds{ip_family="IPv4"} 5.5',
+        RULES + 'last_timestamp_seconds{ip_family="IPv4"} 6.5',
+        RULES + "service_changes_total 7.0",
+        RULES + "endpoint_changes_pending 8.0",
+        'kubeproxy_conntrack_reconciler_deleted_entries_total{ip_family="IPv6"} 9.0',
+        'kubeproxy_proxy_livez_total{code="503"} 10.0',
+    } - scraped(metrics) == set()
+
+
+def test_counts_can_be_set_back_and_then_count_on():
+    metrics = Metrics()
+    metrics.sync_failed()
+    metrics.changes(services=5, slices=5)
+    metrics.probed("healthz", 200)
+    metrics.sync_failures = 0
+    metrics.changes_seen = {"service": 2, "endpoint": 0}
+    metrics.probes = {"healthz": {}, "livez": {200: 1}}
+    metrics.changes(services=1, slices=1)
+    metrics.probed("livez", 200)
+    numbers = [metrics.sync_failures, metrics.changes_seen, metrics.probes]
+    assert json.dumps(numbers) == '[0, {"service": 3, "endpoint": 1}, {"healthz": {}, "livez": {"200": 2}}]'
+
+
+@pytest.mark.parametrize("copied", [copy.copy, copy.deepcopy, lambda numbers: numbers.copy()])
+def test_a_copy_of_the_numbers_changes_no_metric(copied):
+    metrics = Metrics()
+    copied(metrics.changes_seen)["service"] = 1
+    copied(metrics.probes["livez"])[200] = 1
+    assert (metrics.changes_seen["service"], metrics.probes["livez"][200]) == (0, 0)

@@ -1,6 +1,7 @@
 import gc
 import json
 import logging
+import threading
 import time
 
 import pytest
@@ -129,14 +130,14 @@ def test_a_partial_list_is_never_emitted(server, play, broken):
 def test_a_quiet_watch_lasts_while_pings_are_answered_and_no_longer(monkeypatch, server, play, caplog):
     monkeypatch.setattr(websocket, "PING_AFTER", 0.05)
     monkeypatch.setattr(websocket, "PING_TIMEOUT", 2)
-    answered = []
+    answered = threading.Event()
 
     def quiet(handler):
         stream(then="silence", pongs=3)(handler)
-        answered.append(True)
+        answered.set()
 
     assert play(page("a"), quiet, page()) == [["a"]]
-    assert answered
+    assert answered.wait(30)  # the server's thread gets there only after the client hangs up
     [line] = warnings(caplog)
     assert "went silent" in line
 

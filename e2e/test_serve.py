@@ -281,30 +281,6 @@ def test_a_scrape_holds_what_was_recorded_even_when_one_source_fails(host, serve
     assert "kpx_service_sent_bytes" not in text and "_created" not in text
 
 
-def test_the_recorded_numbers_can_be_read_back():
-    metrics = Metrics()
-    metrics.changes(services=3, slices=4)
-    metrics.synced(0.004, full=False)
-    metrics.changes(services=1, slices=0)
-    metrics.conntrack_cleaned(4, 7, 0.1)
-    metrics.sync_failed()
-    metrics.probed("livez", 503)
-    assert (metrics.changes_seen, metrics.changes_pending) == (
-        {"service": 4, "endpoint": 4},
-        {"service": 1, "endpoint": 0},
-    )
-    assert (metrics.conntrack_deleted, metrics.sync_failures, metrics.drift_repairs) == ({4: 7, 6: 0}, 1, 0)
-    assert metrics.probes == {"healthz": {}, "livez": {503: 1}}
-    assert metrics.last_synced > metrics.last_queued == 0
-    syncs, runs = metrics.syncs, metrics.conntrack_runs[4]
-    assert (syncs.bounds[:3], syncs.counts, syncs.total) == (
-        (0.001, 0.002, 0.004),
-        [0, 0, 1, *[0] * 13],
-        0.004,
-    )
-    assert (len(runs.bounds), sum(runs.counts), runs.total) == (15, 1, 0.1)
-
-
 def test_a_route_that_fails_gives_500_and_the_server_goes_on(host, serve):
     metrics = serve().metrics
     assert host.get(HEALTH, "/summary").status == 404

@@ -1,4 +1,4 @@
-"""A program may set the numbers of Metrics, as it could in 0.1.0, and a scrape then reports them."""
+"""A program may read and set the numbers of Metrics, as it could in 0.1.0, and a scrape then reports them."""
 
 import copy
 import json
@@ -14,6 +14,30 @@ RULES = "kubeproxy_sync_proxy_rules_"
 
 def scraped(metrics):
     return set(generate_latest(Scrape(metrics, METRICS)).decode().splitlines())
+
+
+def test_the_recorded_numbers_can_be_read_back():
+    metrics = Metrics()
+    metrics.changes(services=3, slices=4)
+    metrics.synced(0.004, full=False)
+    metrics.changes(services=1, slices=0)
+    metrics.conntrack_cleaned(4, 7, 0.1)
+    metrics.sync_failed()
+    metrics.probed("livez", 503)
+    assert (metrics.changes_seen, metrics.changes_pending) == (
+        {"service": 4, "endpoint": 4},
+        {"service": 1, "endpoint": 0},
+    )
+    assert (metrics.conntrack_deleted, metrics.sync_failures, metrics.drift_repairs) == ({4: 7, 6: 0}, 1, 0)
+    assert metrics.probes == {"healthz": {}, "livez": {503: 1}}
+    assert metrics.last_synced > metrics.last_queued == 0
+    syncs, runs = metrics.syncs, metrics.conntrack_runs[4]
+    assert (syncs.bounds[:3], syncs.counts, syncs.total) == (
+        (0.001, 0.002, 0.004),
+        [0, 0, 1, *[0] * 13],
+        0.004,
+    )
+    assert (len(runs.bounds), sum(runs.counts), runs.total) == (15, 1, 0.1)
 
 
 def test_numbers_that_a_program_sets_are_scraped():

@@ -86,6 +86,23 @@ def test_server_errors_are_retried_with_jitter_and_the_watch_resumes(net, cluste
     assert relayed.logs().count("(503)") == 1
 
 
+def test_after_an_outage_no_watch_waits_for_a_quiet_one(net, cluster, relay, start_proxy):
+    def fail_first(call):
+        """The Node's watch ends at once, so it is the one that retries for all."""
+        if call.resource == "nodes":
+            call.refusal = 503 * any(each.resource == "nodes" and each.is_watch for each in relay.calls)
+            call.query["timeoutSeconds"] = "1"
+
+    relay.fault = fail_first
+    start_proxy(kubeconfig=relay.kubeconfig)
+    until(lambda: any(call.refusal for call in relay.calls), "the Node's watch to fail")
+    with unharmed(net):
+        relay.refuse(503)
+        change_everything(cluster)
+        relay.fault = lambda call: setattr(call, "silent", call.resource == "nodes")
+        sees_every_change(net)
+
+
 def test_a_429_is_not_retried_before_the_time_it_asks(net, cluster, relay, relayed):
     def calls():
         return [call for call in relay.calls if call.resource == "services"]

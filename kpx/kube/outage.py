@@ -36,6 +36,12 @@ class Outage:
             self._reported.add(cause)
         log.log(level, "%s. The current rules keep serving while kpx retries", error)
 
+    def opened(self, kind: str) -> None:
+        """No other watch waits for this one to prove itself: a quiet one can only do so at its first ping."""
+        with self._changed:
+            self._working.add(kind)
+            self.answered()
+
     def recovered(self, kind: str, watching: bool = True) -> None:
         """Without `watching`, the server has answered that the kind is not to be had."""
         with self._changed:

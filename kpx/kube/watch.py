@@ -46,7 +46,7 @@ class Watcher:
         self.last_change = ""  # the version of the last change that an event brought
         self._client, self._emit, self._outage = client, emit, outage
         self._wanted = selectors is not None
-        self._collection = Collection(client, kind, selectors or Selectors(), self._alive)
+        self._collection = Collection(client, kind, selectors or Selectors(), self._listing)
         self._state = WatchState(kind)
         self._alive_at = self._upgrade_at = time.monotonic()
 
@@ -118,6 +118,7 @@ class Watcher:
         with ExitStack() as stack:
             events, seconds = self._open(stack)
             began = self._alive_at = time.monotonic()
+            self._outage.opened(self.kind)
             if state.accepted():
                 self._outage.recovered(self.kind)
             try:
@@ -167,7 +168,11 @@ class Watcher:
             if self._state.heard(version):
                 self._outage.recovered(self.kind)
 
-    def _alive(self, _count: int = 0) -> None:
+    def _listing(self, _count: int) -> None:
+        self._alive()
+        self._outage.answered()
+
+    def _alive(self) -> None:
         self._alive_at = time.monotonic()
 
     def _failed(self, error: ApiError) -> None:

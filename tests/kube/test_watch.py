@@ -9,9 +9,10 @@ import pytest
 from kpx.errors import InputError
 from kpx.kube import watch, websocket
 from kpx.kube.failures import ApiError
-from kpx.kube.listing import selectors_for
+from kpx.kube.listing import Selectors, selectors_for
 from kpx.kube.objects import Listed, Service
 from kpx.kube.outage import Outage
+from kpx.kube.watchstate import WatchState
 from tests.kube.scripted import error_event, event, page, refuse, reply, stream
 
 
@@ -267,3 +268,32 @@ def test_the_slow_poll_for_a_refused_kind_never_retries_for_the_other_watches(
         watch.Watcher(server.client(), kind, selectors_for("n1", "")[kind], lambda _: None, outage).run()
     outage.failed("Service", ApiError("down"))
     assert not outage.follows("Service")
+
+
+@pytest.mark.parametrize(
+    ("answers", "step"),
+    [
+        ([page(), stream(then="cut"), page(), stream(event("BOOKMARK"))], (watch, "read_event")),
+        ([refuse(503), page("a", more="next"), page()], (WatchState, "listed")),
+    ],
+    ids=["a-watch-that-has-heard-nothing", "a-list-that-is-not-whole"],
+)
+def test_the_other_watches_try_again_as_soon_as_the_server_answers_the_one_that_retries(
+    server, monkeypatch, answers, step
+):
+    outage, follows = Outage(), []
+
+    def sleep(_):
+        outage.failed("EndpointSlice", ApiError("down"))
+        follows.append(outage.follows("EndpointSlice"))
+
+    def stop(*_):
+        follows.append(outage.follows("EndpointSlice"))
+        raise Done
+
+    monkeypatch.setattr(time, "sleep", sleep)
+    monkeypatch.setattr(*step, stop)
+    server.script(*answers)
+    with pytest.raises(Done):
+        watch.Watcher(server.client(), "Service", Selectors(), lambda _: None, outage).run()
+    assert follows == [True, False]

@@ -2,6 +2,8 @@
 
 import copy
 import json
+import operator
+from collections import Counter
 
 import pytest
 from prometheus_client import generate_latest
@@ -83,3 +85,29 @@ def test_a_copy_of_the_numbers_changes_no_metric(copied):
     copied(metrics.changes_seen)["service"] = 1
     copied(metrics.probes["livez"])[200] = 1
     assert (metrics.changes_seen["service"], metrics.probes["livez"][200]) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda seen, _: seen.update({"service": 0}, endpoint=9),
+        lambda seen, _: operator.ior(seen, {"service": 1}),
+        lambda _, probes: probes["livez"].update([200, 200, 503]),
+        lambda _, probes: probes["healthz"].update({200: 4}),
+        lambda _, probes: probes["livez"].subtract([503]),
+        lambda _, probes: probes["livez"].clear(),
+        lambda _, probes: (probes["livez"].pop(503), probes["livez"].pop(404, None)),
+        lambda _, probes: probes["livez"].popitem(),
+        lambda _, probes: probes["livez"].setdefault(200, 3),
+        lambda _, probes: operator.delitem(probes["livez"], 503),
+        lambda _, probes: operator.setitem(probes, "livez", Counter({200: 2})),
+        lambda _, probes: probes.update(livez=Counter()),
+    ],
+)
+def test_every_change_to_a_dictionary_of_numbers_does_what_it_does_to_a_plain_one(change):
+    metrics = Metrics()
+    metrics.changes(services=5, slices=6)
+    metrics.probed("livez", 503)
+    plain = {"service": 5, "endpoint": 6}, {"healthz": Counter(), "livez": Counter({503: 1})}
+    assert change(metrics.changes_seen, metrics.probes) == change(*plain)
+    assert (metrics.changes_seen, metrics.probes) == plain

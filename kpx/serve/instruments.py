@@ -11,6 +11,7 @@ from prometheus_client.samples import Sample
 
 Instrument = Counter | Gauge
 K = TypeVar("K")
+V = TypeVar("V")
 N = TypeVar("N", int, float)
 
 
@@ -63,15 +64,60 @@ class Number(Generic[N]):
             _write(instrument, value)
 
 
-class _Counts(dict[K, int]):
-    instruments: Mapping[K, Instrument]
+class Snapshot(dict[K, V]):
+    """The values of one moment. Every change to it is passed to `write`, with None for a key that went.
 
-    def __setitem__(self, key: K, value: int) -> None:
-        _write(self.instruments[key], value)
+    A dict's own methods bypass `__setitem__` and `__delitem__`, so each is put in terms of those.
+    """
+
+    write: Callable[[K, V | None], None] | None = None  # a copy has none
+
+    @classmethod
+    def of(cls, values: Mapping[K, V], write: Callable[[K, V | None], None]) -> Self:
+        snapshot = cls(values)
+        snapshot.write = write
+        return snapshot
+
+    def __setitem__(self, key: K, value: V) -> None:
+        if self.write:
+            self.write(key, value)
         super().__setitem__(key, value)
 
-    def __reduce__(self) -> tuple[type, tuple[dict[K, int]]]:
-        return dict, (dict(self),)  # a copy must not write to the instruments
+    def __delitem__(self, key: K) -> None:
+        super().__delitem__(key)
+        if self.write:
+            self.write(key, None)
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return dict, (dict(self),)
+
+    def __ior__(self, values: Any) -> Self:  # type: ignore[override,misc]
+        self.update(values)
+        return self
+
+    def update(self, values: Any = (), /, **named: V) -> None:
+        for key, value in dict(values, **named).items():
+            self[key] = value
+
+    def setdefault(self, key: K, default: Any = None) -> V:
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def pop(self, key: K, *default: Any) -> Any:
+        value = dict(self).pop(key, *default)
+        if key in self:
+            del self[key]
+        return value
+
+    def popitem(self) -> tuple[K, V]:
+        key, value = dict(self).popitem()
+        del self[key]
+        return key, value
+
+    def clear(self) -> None:
+        for key in list(self):
+            del self[key]
 
 
 class Numbers(Generic[K]):
@@ -82,27 +128,23 @@ class Numbers(Generic[K]):
 
     def __get__(self, owner: object, _: type) -> dict[K, int]:
         instruments = {} if owner is None else self._instruments(owner)
-        counts = _Counts({key: int(_read(instrument)) for key, instrument in instruments.items()})
-        counts.instruments = instruments
-        return counts
+        values = {key: int(_read(instrument)) for key, instrument in instruments.items()}
+        return Snapshot.of(values, lambda key, value: _write(instruments[key], value or 0))
 
     def __set__(self, owner: object, values: Mapping[K, int]) -> None:
         for key, instrument in self._instruments(owner).items():
             _write(instrument, values.get(key, 0))
 
 
-class StatusCounts(collections.Counter[int]):
+class StatusCounts(collections.Counter[int], Snapshot[int, int]):
     """A counter's values by its `code` label."""
 
-    _counter: Counter | None = None  # a copy has none
-
     @classmethod
-    def of(cls, counter: Counter) -> Self:
-        counts = cls({int(s.labels["code"]): int(s.value) for s in _samples(counter, "_total")})
-        counts._counter = counter
-        return counts
+    def read(cls, counter: Counter) -> Self:
+        def write(status: int, count: int | None) -> None:
+            if count is None:
+                counter.remove(status)
+            else:
+                _write(counter.labels(status), count)
 
-    def __setitem__(self, status: int, count: int) -> None:
-        if self._counter is not None:
-            _write(self._counter.labels(status), count)
-        super().__setitem__(status, count)
+        return cls.of({int(s.labels["code"]): int(s.value) for s in _samples(counter, "_total")}, write)

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollecto
 from kpx import __version__
 from kpx.frontend import Traffic
 from kpx.net import FAMILIES, Family
-from kpx.serve.instruments import Histogram, Number, Numbers, StatusCounts
+from kpx.serve.instruments import Histogram, Number, Numbers, Snapshot, StatusCounts
 
 RULES = "kubeproxy_sync_proxy_rules_"
 
@@ -165,11 +165,15 @@ class Metrics:
     @property
     def probes(self) -> dict[str, StatusCounts]:
         """Each route's answers, by status code."""
-        return {route: StatusCounts.of(counter) for route, counter in self._probes.items()}
+        routes = {route: StatusCounts.read(counter) for route, counter in self._probes.items()}
+        return Snapshot.of(routes, self._set_probes)
 
     @probes.setter
     def probes(self, routes: Mapping[str, Mapping[int, int]]) -> None:
-        for route, counter in self._probes.items():
-            counter.clear()
-            for status, count in routes.get(route, {}).items():
-                counter.labels(status).inc(count)
+        for route in self._probes:
+            self._set_probes(route, routes.get(route))
+
+    def _set_probes(self, route: str, counts: Mapping[int, int] | None) -> None:
+        self._probes[route].clear()
+        for status, count in (counts or {}).items():
+            self._probes[route].labels(status).inc(count)

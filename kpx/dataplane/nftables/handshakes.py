@@ -70,10 +70,14 @@ def _watching(family: Family, ipvs: bool) -> dict[str, list[str]]:
     is_tcp = f"{PROTOCOL[family]} tcp"  # the packet itself, which is cheaper to ask
     syn, syn_ack = (f"{is_tcp} tcp flags & (syn | ack) == {flags}" for flags in ("syn", "syn | ack"))
     new = "ct status & (assured | dnat) == dnat"
-    # Every packet of the node comes here. Those of a handshake that goes well take the fewest steps.
-    ours = [f"{syn} {new} goto syn~", f"{syn_ack} {new} goto syn-ack~", f"{new} goto handshake~"]
-    if ipvs:
-        ours = ["ct status assured accept", *ours, *among("delegated", "goto handshake~")]
+    # Every packet of the node comes here. Open connections leave first, and then handshakes that go well.
+    ours = [
+        "ct status assured accept",
+        f"{syn} {new} goto syn~",
+        f"{syn_ack} {new} goto syn-ack~",
+        f"{new} goto handshake~",
+        *among("delegated", "goto handshake~") * ipvs,
+    ]
     heartbeat = f"meta priority {HEARTBEAT_PRIORITY >> 16:x}:{HEARTBEAT_PRIORITY & 0xFFFF:x}"
     return {
         "arrived": [

@@ -1,7 +1,7 @@
 """Prometheus instruments as plain numbers, which the Python API lets a program read and set."""
 
 import collections
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from itertools import pairwise
 from typing import Any, Generic, Self, TypeVar
 
@@ -95,9 +95,10 @@ class Snapshot(dict[K, V]):
         self.update(values)
         return self
 
-    def update(self, values: Any = (), /, **named: V) -> None:
-        for key, value in dict(values, **named).items():
-            self[key] = value
+    update: Callable[..., None] = MutableMapping.update
+    clear = MutableMapping.clear
+
+    # MutableMapping's other methods would take a Counter's 0 for a value, or pop the oldest key.
 
     def setdefault(self, key: K, default: Any = None) -> V:
         if key not in self:
@@ -114,10 +115,6 @@ class Snapshot(dict[K, V]):
         key, value = dict(self).popitem()
         del self[key]
         return key, value
-
-    def clear(self) -> None:
-        for key in list(self):
-            del self[key]
 
 
 class Numbers(Generic[K]):

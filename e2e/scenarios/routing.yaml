@@ -140,6 +140,18 @@
       expect:
         - {to: 198.51.100.130:80, outcome: passed}
 
+- name: a ServiceCIDR within the pods' range is dropped too
+  better: kube-proxy's next sync does not pick up a new ServiceCIDR
+  protocols: [TCP]
+  steps:
+    - objects:
+        - {kind: ServiceCIDR, metadata: {name: inner}, spec: {cidrs: [10.244.2.0/24, "fd00::af4:200/120"]}}
+      expect:
+        - {from: pod3, to: far1:8080, outcome: dropped}
+    - delete: [ServiceCIDR/inner]
+      expect:
+        - {from: pod3, to: far1:8080, reach: [far1]}
+
 - name: other ports of an external address are left alone, also when it is a node's
   steps:
     - listen: [{host: node, port: 81}]

@@ -92,12 +92,14 @@ def chains(family: Family, ipvs: bool) -> dict[str, list[str]]:
     new = "ct status & (assured | dnat) == dnat"
     no_ejection = f"{PROTOCOL[family]} != @{RETRIED_PROTOCOLS}~"
     datagram = f"{is_udp} {'ct status dnat ' * (not ipvs)}goto datagram~"
-    translated = [f"{syn_ack} {new} goto syn-ack~", f"{syn} {new} goto syn~", f"{new} goto handshake~"]
+    answered = f"{syn_ack} {new} goto syn-ack~"
+    translated = [f"{syn} {new} goto syn~", f"{new} goto handshake~"]
     delegated = among("delegated", "goto handshake~") * ipvs
     probe = f"meta priority {PROBE_PRIORITY >> 16:x}:{PROBE_PRIORITY & 0xFFFF:x}"
     answerer = f"{ip} saddr . tcp sport"
     return {
         "arrived": [
+            answered,
             f"ct status & confirmed == 0 {no_ejection} accept",
             # IPVS has yet to pick an endpoint, and then sends the packet through the output hook.
             *["ct status & (dnat | confirmed) == 0 accept"] * ipvs,
@@ -112,6 +114,7 @@ def chains(family: Family, ipvs: bool) -> dict[str, list[str]]:
             f"{_UNSEEN} {is_tcp} goto probe~",
             datagram,
             "ct status assured accept",
+            answered,
             *translated,
             *delegated,
         ],

@@ -35,33 +35,38 @@ class Hooks(Syntax):
 
     def _filtering(self) -> Chains:
         ip, guard = self.ip, self.rules.drop_out_of_window
+        # The header comes first, since it is cheaper to read than conntrack's entry.
+        mid_stream = f"{self.protocol} tcp tcp flags & (syn | rst) == 0"
         # After DNAT, so only what no frontend took is still aimed at these addresses.
         unserved = [
-            f"{_UNTRANSLATED} jump unanswered~",
+            # Conntrack picked it up before its frontend came, and will never translate it.
+            f"{mid_stream} {_UNTRANSLATED} {self._found('addr')} goto refuse~",
             f"{ip} daddr @cluster-ips~ ct state new goto other-port~",
-            f"{ip} daddr @service-cidrs~ ct state new drop",
+            f"{self._not_to_pod()}{ip} daddr @service-cidrs~ ct state new drop",
         ]
         # IPVS sets no status, so only the reply's tuple shows that it has not translated a connection.
         reply = f"ct reply {ip} saddr . {self.protocol} . ct reply proto-src"
         missed_by_ipvs = (
-            f"{self.protocol} tcp tcp flags & (syn | rst) == 0 ct state new {_UNTRANSLATED}"
+            f"{mid_stream} ct state new {_UNTRANSLATED}"
             f" {NUMBER} set {reply} map @addr-frontends~ goto refuse~"
+        )
+        # A socket of the node may want an invalid segment, so there it is the reset that is dropped.
+        reset = (
+            f"{self.protocol} tcp tcp flags & (rst | ack) == rst ct state invalid tcp dport @{ENDPOINT_PORTS}"
         )
         return {
             "arrived": [
                 *[missed_by_ipvs] * self.ipvs,
-                *["ct state invalid fib daddr type local jump invalid-reset~"] * guard,
+                *[f"{reset} fib daddr type local drop"] * guard,
                 # iptables' FORWARD accepts what is marked, so a hairpin has to be marked by then.
                 *["ct state new ct status dnat jump hairpin~"] * self.rules.mark_hairpins_early,
             ],
-            "forwarded": [*["ct state invalid goto invalid-segment~"] * guard, *unserved],
+            "forwarded": [*[f"{mid_stream} ct state invalid goto invalid-segment~"] * guard, *unserved],
             "sent": [
-                *["ct state invalid goto invalid-reset~"] * guard,
+                *[f"{reset} drop"] * guard,
                 f"{ip} daddr . tcp dport @api-servers~ accept",
                 *unserved,
             ],
-            # Conntrack picked it up in mid-stream before its frontend came, and will never translate it.
-            "unanswered": [f"tcp flags & (syn | rst) == 0 {self._found('addr')} goto refuse~"],
             "other-port": [
                 "ct status dnat goto refuse~",
                 # The frontend came just after the packet passed the NAT hook. The client's retry will work.
@@ -70,6 +75,15 @@ class Hooks(Syntax):
             ],
             "refuse": ["meta l4proto tcp reject with tcp reset", "reject"],
         }
+
+    def _not_to_pod(self) -> str:
+        """Comparing one prefix spares most new connections a lookup among ranges, the slowest kind."""
+        pods = [cidr for cidr in self.rules.pods.cidrs if cidr.family == self.family]
+        if len(pods) != 1 or any(
+            c.covers(pods[0].first) or pods[0].covers(c.first) for c in self.rules.service_cidrs
+        ):
+            return ""
+        return f"{self.ip} daddr != {pods[0]} "
 
     def _leaving(self) -> Chains:
         bit, guard = 1 << self.rules.masquerade_bit, self.rules.drop_out_of_window
@@ -117,19 +131,12 @@ class Hooks(Syntax):
         """Conntrack does not translate a segment that it finds invalid, so its receiver would send a reset.
 
         Nothing ties such a segment to its connection. Ports tell it from most of those that are invalid
-        only because their connection's other half takes another route.
+        only because their connection's other half takes another route. SYNs and resets do not come here:
+        no reset answers a reset, and a SYN-ACK is how the replies of an asymmetric route begin.
         """
         if not self.rules.drop_out_of_window:
             return {}
-        return {
-            # No reset answers a reset, and a SYN-ACK is how the replies of an asymmetric route begin.
-            "invalid-segment": [
-                f"tcp flags & (syn | rst) == 0 tcp sport @{ENDPOINT_PORTS} drop",
-                f"tcp flags & (syn | rst) == 0 {self._found('addr')} drop",
-            ],
-            # A socket of the node may want the segment, so there it is the reset that is dropped.
-            "invalid-reset": [f"tcp flags & (rst | ack) == rst tcp dport @{ENDPOINT_PORTS} drop"],
-        }
+        return {"invalid-segment": [f"tcp sport @{ENDPOINT_PORTS} drop", f"{self._found('addr')} drop"]}
 
     def _hairpin(self, verdict: str) -> Iterator[str]:
         """nft cannot compare two fields. Most packets leave at the first or second bit."""

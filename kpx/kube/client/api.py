@@ -22,7 +22,7 @@ from kpx.kube.objects.protobuf import MEDIA_TYPE
 
 REQUEST_TIMEOUT = 45  # seconds without a byte
 MAX_BODY_BYTES = 1 << 30
-CHUNK = 1 << 18
+CHUNK = 1 << 16  # a larger one would get fresh pages from the kernel each time
 
 Headers = list[tuple[str, str]]
 # The method, the status code or "<error>", the host, and the seconds until the answer began.

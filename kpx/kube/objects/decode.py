@@ -11,6 +11,7 @@ from sys import intern
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from kpx.kube.objects import (
     MANAGED_BY_LABEL,
@@ -36,6 +37,7 @@ T = TypeVar("T")
 
 DEFAULT_AFFINITY = 10800
 _NO_ANNOTATIONS = wire.Annotations()
+_SERVICE_ANNOTATIONS = set(wire.Annotations.__struct_fields__).intersection(Service.__struct_fields__)
 _NO_CONDITIONS = wire.Conditions()
 _ADDRESS_SIZES = {"IPv4": 4, "IPv6": 16}
 _LABEL = r"[a-z0-9](?:[-a-z0-9]{0,61}[a-z0-9])?"
@@ -121,46 +123,46 @@ def service(
     balancer: tuple[tuple[Ingress, ...], tuple[str, ...]],
     origin: str = "",
 ) -> Service:
-    problems: list[str] = []
     texts = (spec.cluster_ips or [])[:] or ([spec.cluster_ip] if spec.cluster_ip else [])
     headless = "None" in texts
     affinity = 0
     if spec.session_affinity == "ClientIP":
         config = spec.session_affinity_config
         affinity = (config and config.client_ip and config.client_ip.timeout_seconds) or DEFAULT_AFFINITY
-    notes = meta.annotations or _NO_ANNOTATIONS
-    labels, ranges = meta.labels or {}, spec.load_balancer_source_ranges
-    return Service(
-        id=_id(meta),
+    labels = meta.labels or {}
+    # Python makes a call of over 15 keywords through a dictionary, so what few Services have comes later.
+    found = Service(
+        _id(meta),
         uid=meta.uid or "",
         created=intern(meta.creation_timestamp or ""),
         type=intern(spec.type or "ClusterIP"),
         headless=headless,
         has_selector=bool(spec.selector),
-        proxy_name=(labels[PROXY_NAME_LABEL] or "") if PROXY_NAME_LABEL in labels else None,
         cluster_ips=() if headless else tuple(map(_frontend_address, texts)),
-        ip_families=() if texts else tuple(spec.ip_families or ()),
         ports=ports,
-        external_ips=_each(_frontend_address, spec.external_ips, "externalIPs", problems),
         ingress=balancer[0],
-        # No range is skipped: leaving out the only one would open the address to everyone.
-        source_ranges=tuple(map(Cidr.parse, ranges)) if ranges else (),
         internal_local=spec.internal_traffic_policy == "Local",
         external_local=spec.external_traffic_policy == "Local",
         health_port=spec.health_check_node_port or 0,
         affinity=affinity,
-        scheduler=notes.scheduler,
-        masquerade=notes.masquerade,
-        problems=(*problems, *balancer[1]),
         origin=origin,
-        eject=notes.eject,
-        drain=notes.drain,
-        failback=notes.failback,
-        health_check=notes.health_check,
-        check_interval=notes.check_interval,
-        resets=notes.resets,
         labels=tuple(sorted([(intern(key), value or "") for key, value in labels.items()])),
     )
+    external_ips, ranges = spec.external_ips, spec.load_balancer_source_ranges
+    if external_ips or ranges or balancer[1] or not texts or PROXY_NAME_LABEL in labels:
+        problems: list[str] = []
+        found = replace(
+            found,
+            proxy_name=(labels[PROXY_NAME_LABEL] or "") if PROXY_NAME_LABEL in labels else None,
+            ip_families=() if texts else tuple(spec.ip_families or ()),
+            external_ips=_each(_frontend_address, external_ips, "externalIPs", problems),
+            # No range is skipped: leaving out the only one would open the address to everyone.
+            source_ranges=tuple(map(Cidr.parse, ranges or ())),
+            problems=(*problems, *balancer[1]),
+        )
+    if notes := meta.annotations:
+        return replace(found, **{name: getattr(notes, name) for name in _SERVICE_ANNOTATIONS})
+    return found
 
 
 def slice_port(raw: wire.SlicePort) -> SlicePort:

@@ -40,6 +40,19 @@ class ChunkReader:
             size, shift = size | (low & 127) << shift, shift + 7
         return size
 
+    def fields(self, tag: int, end: int) -> Iterator[bytes]:
+        """The values of a repeated field, up to that position."""
+        while self._dropped + self._at < end:
+            data, at = self._data, self._at + 3
+            # Nearly every object has a length of two bytes, and lies within the chunk.
+            if at < len(data) and data[at - 3] == tag and data[at - 2] > 127 >= data[at - 1]:
+                stop = at + (data[at - 2] & 127 | data[at - 1] << 7)
+                if stop <= len(data):
+                    self._at = stop
+                    yield data[at:stop]
+                    continue
+            yield self.take(self.length(tag))
+
     def _fill(self, size: int) -> bool:
         if size > MAX_OBJECT_BYTES:
             raise ValueError(f"an object of over {MAX_OBJECT_BYTES >> 20} MiB")
@@ -58,8 +71,7 @@ def list_parts(kind: str, chunks: Iterable[bytes]) -> Iterator[bytes]:
         raise ValueError(f"not a {kind}")
     end = reader.length(_SECOND) + reader.position
     yield reader.take(reader.length(_FIRST))
-    while reader.position < end:
-        yield reader.take(reader.length(_SECOND))
+    yield from reader.fields(_SECOND, end)
 
 
 def frames(chunks: Iterable[bytes]) -> Iterator[bytes]:

@@ -38,6 +38,7 @@ class Scheduler(StrEnum):
     LEAST_CONNECTIONS = "least-connections"
 
 
+HASHING = (Scheduler.SOURCE_HASH, Scheduler.MAGLEV)
 _IPVS_NAMES = {Scheduler.ROUND_ROBIN: "rr", Scheduler.SOURCE_HASH: "sh", Scheduler.LEAST_CONNECTIONS: "lc"}
 _WEIGHTED = {"rr": "wrr", "lc": "wlc"}
 IPVS_SCHEDULERS = (*_IPVS_NAMES.values(), *_WEIGHTED.values())  # those that a Service can ask for

@@ -79,7 +79,7 @@ class Key(NamedTuple):
 
     @property
     def family(self) -> Family:
-        return family_of(self.address)
+        return 4 if len(self.address) == 4 else 6
 
     @property
     def is_node_port(self) -> bool:

@@ -9,13 +9,13 @@ from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
-from kpx.frontend import Frontend, Pool, Scheduler, slot_count
+from kpx.frontend import HASHING, Frontend, Pool, Scheduler, slot_count
 
 _MAGLEV_CAP_PERCENT = 110
 
 
 def is_hashed(scheduler: Scheduler | None, pool: Pool) -> bool:
-    return scheduler in (Scheduler.SOURCE_HASH, Scheduler.MAGLEV) and len(pool.targets) > 1
+    return scheduler in HASHING and len(pool.targets) > 1
 
 
 def table(scheduler: Scheduler | None, pool: Pool) -> Sequence[bytes]:
@@ -156,21 +156,20 @@ def _fill(slots: list[bytes], pool: Pool) -> Iterator[None]:
 
 
 def _walk_in_step(
-    slots: list[bytes], targets: Sequence[bytes], at: list[int], steps: list[int], room: list[int]
+    slots: list[bytes], targets: Sequence[bytes], starts: list[int], steps: list[int], room: list[int]
 ) -> Iterator[None]:
     """With equal weights each target has one turn in a round. Most turns fail, so those are cheap."""
     size = free = len(slots)
-    is_free = [True] * size
+    is_free, turn, walkers = [True] * size, 0, list(zip(count(), starts, steps))
     while free:
-        for n in compress(count(), map(is_free.__getitem__, at)):
-            if room[n]:
-                slots[at[n]], is_free[at[n]] = targets[n], False
+        for n in [n for n, start, step in walkers if is_free[(start + turn * step) % size]]:
+            if room[n] and is_free[slot := (starts[n] + turn * steps[n]) % size]:
+                slots[slot], is_free[slot] = targets[n], False
                 room[n] -= 1
                 free -= 1
-        if room.count(0) > len(room) // 8:
-            targets, at, steps = [*compress(targets, room)], [*compress(at, room)], [*compress(steps, room)]
-            room = list(filter(None, room))
-        at = [(slot + step) % size for slot, step in zip(at, steps, strict=True)]
+        turn += 1
+        if not turn % 4:
+            walkers = [walker for walker in walkers if room[walker[0]]]
         yield
 
 

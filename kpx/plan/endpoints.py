@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
-from operator import attrgetter
 from typing import Literal, NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from kpx.frontend import MAX_TARGETS, Pool, Resets
@@ -15,7 +15,7 @@ from kpx.plan.node import NodeView
 Scope = Literal["cluster", "local"]
 
 
-class Offer(NamedTuple):
+class Offer(Struct, frozen=True, gc=False):
     """A slice that serves the port, with the port number it gives and its weight."""
 
     part: Slice
@@ -49,27 +49,37 @@ class Steering(NamedTuple):
 
 UNSTEERED = Steering()
 _NO_TARGETS: frozenset[bytes] = frozenset()
-_LARGE = 2000  # endpoints of a port, from which it pays to index only the slices that changed
+_LARGE = 2000  # endpoints of a port, from which it pays to merge only the slices that changed
 
 
-class _Index:
-    """One slice's endpoints by target. They are sorted, so that sorting a pool only has to merge."""
-
-    def __init__(self, port: bytes) -> None:
-        self._port = port
-        self._last: tuple[Sequence[Endpoint], dict[bytes, Endpoint]] = (), {}
-
-    def of(self, endpoints: Sequence[Endpoint]) -> dict[bytes, Endpoint]:
-        known, index = self._last
-        if known is not endpoints:
-            index = {e.address + self._port: e for e in sorted(endpoints, key=attrgetter("address"))}
-            self._last = endpoints, index
-        return index
+def _by_target(offered: Iterable[Offer]) -> dict[bytes, Endpoint]:
+    return {e.address + offer.port: e for offer in offered for e in offer.part.endpoints}
 
 
-@lru_cache(maxsize=1024)
-def _indexed(slice_id: str, port: bytes) -> _Index:
-    return _Index(port)
+class _Merged:
+    """A large port's endpoints by target, kept from plan to plan. They stay nearly in order, to sort fast."""
+
+    def __init__(self) -> None:
+        self._last: tuple[dict[tuple[int, bytes], Offer], dict[bytes, Endpoint], int] = {}, {}, 0
+
+    def of(self, offered: Sequence[Offer], listed: int) -> dict[bytes, Endpoint]:
+        before, known, unsorted = self._last
+        now = {(id(offer.part), offer.port): offer for offer in offered}
+        fresh, endpoints = _by_target(now[key] for key in now.keys() - before.keys()), known.copy()
+        for target in _by_target(before[key] for key in before.keys() - now.keys()).keys() - fresh.keys():
+            del endpoints[target]
+        unsorted += len(fresh.keys() - endpoints.keys())
+        endpoints |= fresh
+        if unsorted > len(endpoints) // 16:
+            endpoints, unsorted = {target: endpoints[target] for target in sorted(endpoints)}, 0
+        if len(endpoints) == listed:  # with a target in two slices, the removal of one would take both
+            self._last = now, endpoints, unsorted
+        return endpoints
+
+
+@lru_cache(maxsize=32)
+def _merged(service: str | None, address_type: str, port: bytes) -> _Merged:
+    return _Merged()
 
 
 def _is_usable(endpoint: Endpoint) -> bool:
@@ -87,15 +97,16 @@ class Candidates:
         self.weights: dict[bytes, int] | None = None
         self._backups = _NO_TARGETS
         listed, plain = 0, True
-        for part, _, weight, backup in offered:
-            listed += len(part.endpoints)
-            plain = plain and weight == offered[0].weight and weight > 0 and not backup
+        for offer in offered:
+            listed += len(offer.part.endpoints)
+            plain = plain and offer.weight == offered[0].weight and offer.weight > 0 and not offer.backup
         if listed < _LARGE:
-            self.endpoints = {e.address + port: e for part, port, _, _ in offered for e in part.endpoints}
+            self.endpoints = _by_target(offered)
         else:
-            self.endpoints = {}
-            for part, port, _, _ in offered:
-                self.endpoints |= _indexed(part.id, port).of(part.endpoints)
+            first = offered[0]
+            self.endpoints = _merged(first.part.service, first.part.address_type, first.port).of(
+                offered, listed
+            )
         self._open = self.endpoints
         if not plain or listed != len(self.endpoints):
             self._choose_copies(offered)
@@ -146,7 +157,7 @@ class Candidates:
         chosen.sort()
         targets = tuple(chosen[:MAX_TARGETS])
         weights = tuple([self.weights[t] for t in targets]) if self.weights else ()
-        return Pool(scope, targets, weights if len(set(weights)) > 1 else None)
+        return Pool(scope, targets, weights if weights and len(set(weights)) > 1 else None)
 
     def _preferred(self, scope: Scope) -> list[bytes]:
         """Working before ejected, then ready before terminating, then primary before backup."""

@@ -6,7 +6,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from kpx.frontend import Frontend, Kind, Scheduler, slot_count
+from kpx.frontend import HASHING, Frontend, Kind, Scheduler, slot_count
 from kpx.kube.objects import Service
 from kpx.net import ANY, TCP, UDP, Cidr, Family, Key, family_of
 from kpx.plan import annotations, limits
@@ -30,7 +30,7 @@ def frontends_of(
     steering: Steering,
     findings: list[Finding],
 ) -> tuple[Frontend, ...]:
-    groups, members, _ = grouped
+    groups, members = grouped.groups, grouped.members
     scheduler = annotations.scheduler(service, node, findings)
     masquerade = annotations.masquerade(service, findings)
     wanted = list(islice(_wanted(service, cluster_ips, node), limits.MAX_FRONTENDS + 1))
@@ -181,7 +181,7 @@ def _kept(group: Group, steering: Steering) -> tuple[tuple[bytes, ...], tuple[by
 
 def _fit_endpoints(service: Service, grouped: Grouped, findings: list[Finding]) -> None:
     """Ports with their own target port share no targets, so this is what planning them costs."""
-    groups, members, _ = grouped
+    groups, members = grouped.groups, grouped.members
     sizes = [
         max(len(g.pools.cluster.targets), len(g.pools.local.targets), len(g.pools.serving)) for g in groups
     ]
@@ -215,7 +215,7 @@ def _fit_slots(
     if fits():
         return scheduler
     effects = []
-    if scheduler in limits.HASHING:
+    if scheduler in HASHING:
         effects.append(f"the default scheduler replaces {scheduler}")
         scheduler = None
     if not fits():

@@ -6,7 +6,6 @@ and gets the same rules after a restart.
 
 from collections.abc import Sequence
 
-from kpx.frontend import Scheduler
 from kpx.kube.objects import Service, Slice
 from kpx.plan.findings import Finding, about
 
@@ -17,8 +16,6 @@ MAX_SOURCE_RANGES = 10_000
 MAX_ENTRIES = 100_000  # the ports and endpoints in its slices
 MAX_FINDINGS = 100  # about its addresses, and about its slices: each is a log line and an Event
 _SLICE_ENTRIES = 10  # what a slice costs to plan even when it is empty
-
-HASHING = (Scheduler.SOURCE_HASH, Scheduler.MAGLEV)
 
 
 def too_large(service: Service, limit: int, what: str, effect: str) -> Finding:

@@ -1,7 +1,6 @@
 """The endpoints of each port of one Service. Ports that the same slices serve share the work."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -62,7 +61,7 @@ class Group(Struct):
     pools: Pools
 
 
-class Grouped(NamedTuple):
+class Grouped(Struct):
     groups: list[Group]
     members: dict[PortId, tuple[int, bytes]]  # each port's group, and its targets' port number
     is_cut: bool  # endpoints were left out
@@ -215,7 +214,7 @@ def _first_endpoints(offered: Sequence[Offer], most: int) -> list[Offer]:
     kept: list[Offer] = []
     for offer in offered:
         if len(offer.part.endpoints) >= most:
-            return [*kept, offer._replace(part=replace(offer.part, endpoints=offer.part.endpoints[:most]))]
+            return [*kept, replace(offer, part=replace(offer.part, endpoints=offer.part.endpoints[:most]))]
         kept.append(offer)
         most -= len(offer.part.endpoints)
     return kept

@@ -133,10 +133,10 @@ class Model:
 
     def plan(self) -> Delta:
         delta = Delta()
-        keys = self._follow_node()
+        keys = dict.fromkeys(self._follow_node())
         touched, self.store.touched = self.store.touched, set()
         touched.update(self._leaving.expired())
-        for name in touched:
+        for name in sorted(touched):  # as they were listed, and so as they lie in memory
             self._plan_service(name, keys, delta)
         for key in keys:
             self._settle(key, delta)
@@ -168,7 +168,7 @@ class Model:
         before, self._api_keys = self._api_keys, claims.api_keys(self.rules)
         return set(before ^ self._api_keys)
 
-    def _plan_service(self, name: str, keys: set[Key], delta: Delta) -> None:
+    def _plan_service(self, name: str, keys: dict[Key, None], delta: Delta) -> None:
         old, new = self.plans.get(name, _NOTHING), _NOTHING
         service = self.store.services.get(name)
         leaving = self._leaving.as_ours(name, service, served=bool(old.frontends))
@@ -205,19 +205,16 @@ class Model:
             delta.health[name] = new.health
         self._note(name, new.findings, delta)
 
-    def _claim(self, name: str, old: Iterable[Frontend], new: Iterable[Frontend], keys: set[Key]) -> None:
-        claimed, fresh = self._claims, {frontend.key: frontend for frontend in new}
+    def _claim(
+        self, name: str, old: Iterable[Frontend], new: Iterable[Frontend], keys: dict[Key, None]
+    ) -> None:
+        claimed = self._claims
         for frontend in old:
-            if (key := frontend.key) not in fresh:
-                claimed[key] = tuple([f for f in claimed[key] if f.service != name])
-                keys.add(key)
-        for key, frontend in fresh.items():
-            before = claimed.get(key)
-            if not before or (len(before) == 1 and before[0].service == name):
-                claimed[key] = (frontend,)
-            else:
-                claimed[key] = (*[f for f in before if f.service != name], frontend)
-        keys.update(fresh)
+            key = frontend.key
+            claimed[key], keys[key] = tuple([f for f in claimed[key] if f.service != name]), None
+        for frontend in new:
+            key = frontend.key
+            claimed[key], keys[key] = (*claimed.get(key, ()), frontend), None
 
     def _await_checks(self, name: str) -> None:
         """A Service that has had no traffic can wait for its first checks."""

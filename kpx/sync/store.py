@@ -1,6 +1,7 @@
 """The objects as last seen, and which Services each change touched."""
 
 from collections.abc import Mapping
+from operator import attrgetter
 
 from kpx.kube.objects import (
     Changed,
@@ -18,6 +19,8 @@ from kpx.kube.objects import (
 )
 from kpx.kube.objects.labels import Selector
 from kpx.plan.names import by_family, resolved
+
+_ID = attrgetter("id")
 
 
 class Store:
@@ -48,7 +51,7 @@ class Store:
     def slices_of(self, service: str) -> list[Slice]:
         """In the order of their names. What FQDN slices resolve to comes as ordinary slices."""
         parts = self._by_service.get(service, {})
-        ordered = [parts[name] for name in sorted(parts)]
+        ordered = sorted(parts.values(), key=_ID)
         return [own for part in ordered for own in by_family(part)] if service in self.with_names else ordered
 
     def named_slices(self, service: str) -> list[Slice]:

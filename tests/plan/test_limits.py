@@ -136,3 +136,32 @@ def test_a_miswired_service_has_a_bounded_number_of_findings():
     plan = plan_service(service(10_000), [part(10_000, 1, prefix="q")], NODE)
     assert [f.code for f in plan.findings] == ["port-name-mismatch"] * limits.MAX_FINDINGS
     assert 'Name the Service\'s port "q99"' in plan.findings[-1].fix
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_wide_service_follows_its_slices_through_moves_and_duplicates(seed):
+    rng, everyone = random.Random(seed), addresses(10, 6000)
+    first = rng.sample(everyone, 3000)
+    slices = {
+        n: replace(part(1, 0, name=f"shop/big-{n}"), endpoints=tuple(map(Endpoint, first[n::30])))
+        for n in range(30)
+    }
+    for _ in range(40):
+        n, other = rng.sample(sorted(slices), 2)
+        one, *rest = slices[n].endpoints
+        listed = {e.address for each in slices.values() for e in each.endpoints}
+        match rng.choice(["replace", "replace", "flip", "move", "copy", "delete"]):
+            case "replace":
+                rest += map(Endpoint, rng.sample(sorted(set(everyone) - listed), 30))
+            case "flip":
+                rest.append(replace(one, ready=not one.ready))
+            case "move" | "copy" as change:
+                slices[other] = replace(slices[other], endpoints=(*slices[other].endpoints, one))
+                if change == "copy":  # for one plan it is in both slices
+                    plan_service(service(1), [*slices.values()], NODE)
+            case "delete" if len(slices) > 25:
+                del slices[other]
+        slices[n] = replace(slices[n], endpoints=tuple(rest))
+        ready = {e.address + b"\0\1" for each in slices.values() for e in each.endpoints if e.ready}
+        [frontend] = plan_service(service(1), [*slices.values()], NODE).frontends
+        assert frontend.pool.targets == tuple(sorted(ready))

@@ -1,8 +1,9 @@
 """nf_tables netlink messages. The numbers are those of <linux/netfilter/nf_tables.h>."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
+from struct import Struct
 from typing import NamedTuple
 
 from kpx.kernel import netlink
@@ -78,7 +79,8 @@ def _user_data(kind: int, value: bytes) -> bytes:
 
 
 def _comment(comment: str) -> bytes:
-    return _user_data(0, comment.encode()[:_COMMENT_BYTES] + b"\0")
+    data = comment.encode()[:_COMMENT_BYTES]
+    return b"\0%c%b\0" % (len(data) + 1, data)
 
 
 def each_user_datum(data: bytes) -> Iterator[tuple[int, bytes]]:
@@ -133,5 +135,12 @@ def interval_elements(intervals: Iterable[Interval]) -> list[bytes]:
 def address_elements(key: bytes, numbered: Iterable[tuple[int, bytes]], size: int) -> list[bytes]:
     """The hot path of a full load: everything but the number and the target's address is packed once."""
     head, middle, _ = _frame(len(key) + 4, size, 0)
-    head, order = head + key, sys.byteorder
-    return [b"%b%b%b%b" % (head, n.to_bytes(4, order), middle, target[:size]) for n, target in numbered]
+    head += key
+    pack = _packer(len(head), len(middle), size)
+    return [pack(head, number, middle, target) for number, target in numbered]
+
+
+@cache
+def _packer(head_size: int, middle_size: int, address_size: int) -> Callable[..., bytes]:
+    """It cuts the port off the target."""
+    return Struct(f"={head_size}sI{middle_size}s{address_size}s").pack

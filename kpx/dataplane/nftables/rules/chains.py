@@ -9,7 +9,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from hashlib import blake2b
 from itertools import count, islice
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from kpx.dataplane.nftables.rules import statements
 from kpx.dataplane.nftables.rules.entry import Method
@@ -33,7 +34,7 @@ _RANDOM, _HASH, _FIRST_COUNTER, _COUNTERS = 0, 1, 2, 65000  # a selector's upper
 _SPARES = 1024
 
 
-class Chain(NamedTuple):
+class Chain(Struct, frozen=True, gc=False):
     map: str
     number: int
 

@@ -18,6 +18,7 @@ from kpx.net import Cidr, Family, Key, family_of, make_target
 Method = Literal["random", "hash", "round-robin"]  # how a slot is picked
 
 _UNSAFE = re.compile(r"[^a-z0-9./-]")
+_CLUSTER_IP = Kind.ClusterIP  # an enum's attributes are slow
 _LONGEST_AFFINITY = layout.AFFINITY >> layout.AFFINITY_SHIFT
 
 
@@ -91,13 +92,14 @@ def common_port(targets: Sequence[bytes]) -> bytes:
 def _slots(scheduler: Scheduler | None, pool: Pool | None) -> Slots | None:
     if pool is None or not pool.targets:
         return None
+    port = common_port(pool.targets)
+    if scheduler is None and pool.weights is None:
+        return Slots("random", pool.targets, port, pool.targets)
     method: Method = "round-robin" if scheduler == Scheduler.ROUND_ROBIN else "random"
-    if scheduler and slots.is_hashed(scheduler, pool):
+    if slots.is_hashed(scheduler, pool):
         method = "hash"
     table = slots.table(scheduler, pool)
-    return Slots(
-        method, table, common_port(pool.targets), table if slots.is_sorted(scheduler, pool) else None
-    )
+    return Slots(method, table, port, table if slots.is_sorted(scheduler, pool) else None)
 
 
 def pinned_protocol(key: Key) -> Element:
@@ -109,7 +111,7 @@ def describe(frontend: Frontend) -> Entry:
     if frontend.checked is not None:
         flags |= layout.CHECKED
     shared: tuple[Element, ...] = ()
-    if frontend.kind == Kind.ClusterIP:
+    if frontend.kind == _CLUSTER_IP:
         shared = (Element("cluster-ips", key.address),)
     if frontend.answers:
         shared += tuple([Element("answers", key.address + pack_number(n) + a) for n, a in frontend.answers])
@@ -129,7 +131,8 @@ def describe(frontend: Frontend) -> Entry:
     main = None if delegated else _slots(frontend.scheduler, frontend.pool)
     if frontend.affinity:
         shared += (pinned_protocol(key),)
-    flags |= layout.IPVS * delegated | min(frontend.affinity, _LONGEST_AFFINITY) << layout.AFFINITY_SHIFT
+        flags |= min(frontend.affinity, _LONGEST_AFFINITY) << layout.AFFINITY_SHIFT
+    flags |= layout.IPVS * delegated
     pools = main, _slots(frontend.scheduler, frontend.inside_pool)
     return Entry(
         key, frontend.service, flags, pools, sources, frontend.affinity and port_id(frontend), shared

@@ -90,14 +90,17 @@ class Generation:
     def place(self, entry: Entry, frontend: Frontend | None, bank: int) -> Placed:
         """Takes the shared chains that the entry needs."""
         chains, match = self.chains[entry.key.family], layout.match_of(entry.key)
-        affinity = entry.flags & layout.AFFINITY
+        affinity, (main, inside) = entry.flags & layout.AFFINITY, entry.pools
         return Placed(
             entry,
             frontend,
             match,
             layout.pack_key(entry.key, match),
             bank,
-            [chains.selector(pool.method, len(pool.targets)) if pool else None for pool in entry.pools],
+            [
+                chains.selector(main.method, len(main.targets)) if main else None,
+                chains.selector(inside.method, len(inside.targets)) if inside else None,
+            ],
             None if entry.sources is None else chains.filter(entry.sources),
             chains.timeout(affinity) if affinity else None,
             self.pin_ids[entry.key.family, entry.port_id] if frontend and entry.port_id else entry.port_id,

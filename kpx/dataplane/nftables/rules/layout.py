@@ -8,6 +8,8 @@ import re
 import sys
 from typing import Literal, NamedTuple
 
+from msgspec import Struct
+
 from kpx.net import ANY, Family, Key
 
 LAYOUT_VERSION = 3
@@ -146,7 +148,7 @@ PIN_MAPS = {  # with their sizes
 }
 
 
-class Element(NamedTuple):
+class Element(Struct, frozen=True, gc=False, order=True):
     set: str
     key: bytes
     value: bytes = b""

@@ -36,7 +36,7 @@ class Edit:
         self._placed: dict[Key, Placed | None] = {}
         self._left: list[Placed] = []
         self._cleared: list[tuple[Key, int]] = []
-        self._taken: list[tuple[Family, Chain]] = []
+        self._taken: dict[Family, list[Chain]] = {family: [] for family in FAMILIES}
         self._freed: list[tuple[Family, Chain]] = []
         self._users: dict[Family, dict[Element, int]] = {family: defaultdict(int) for family in FAMILIES}
         self._added: dict[tuple[Family, str], list[bytes]] = defaultdict(list)
@@ -50,8 +50,8 @@ class Edit:
             self._removed[family, gone.set].append(messages.element(gone.key))
             self.size += 1
         added = self._added
-        for name, key, value, comment in new:
-            added[family, name].append(messages.element(key, value, comment))
+        for fresh in new:
+            added[family, fresh.set].append(messages.element(fresh.key, fresh.value, fresh.comment))
             self.size += 1
 
     def set_entry(self, key: Key, entry: Entry | None, frontend: Frontend | None) -> None:
@@ -83,7 +83,7 @@ class Edit:
         chains = generation.chains[family]
         known = len(chains.new)
         new = generation.place(entry, frontend, bank)
-        self._taken += [(family, chain) for chain in new.chains()]
+        self._taken[family] += new.chains()
         for chain in chains.new[known:]:
             self.size += _CHAIN_COST + 2 * len(chains.sources.get(chain, ()))
         self.set_elements(family, (), new.bank_elements())
@@ -113,7 +113,7 @@ class Edit:
             self._set_addresses(old, role, stale, fresh)
             if (outgrown := selectors[role]) and outgrown.size != size:
                 selectors[role] = chain = self._generation.chains[family].selector(after.method, size)
-                self._taken.append((family, chain))
+                self._taken[family].append(chain)
                 self._freed.append((family, outgrown))
                 name = POOL_MAPS[old.match, old.bank, role].selector
                 self.set_elements(
@@ -154,9 +154,9 @@ class Edit:
             self._create_chains(kernel)
             kernel.commit([*self._messages(), *more])
         except BaseException:
-            for family, chain in self._taken:
-                self._generation.chains[family].release(chain)
-            for chains in self._generation.chains.values():
+            for family, chains in self._generation.chains.items():
+                for chain in self._taken[family]:
+                    chains.release(chain)
                 chains.forget(chains.new)
                 chains.new = []
             raise

@@ -8,6 +8,8 @@ from itertools import islice
 from math import inf
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from kpx.dataplane import slots
 from kpx.dataplane.interface import PART, Changes, Outcome, Refusal, size_of
 from kpx.dataplane.nftables.rules.entry import Entry, describe, intervals, node_elements
@@ -28,7 +30,7 @@ _SWEEP_SECONDS = 0.02
 _CHAINS_AT_ONCE = 1000
 
 
-class _Change(NamedTuple):
+class _Change(Struct, gc=False):
     service: str
     key: Key
     frontend: Frontend | None

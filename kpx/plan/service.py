@@ -27,6 +27,7 @@ from kpx.plan.failing import (
 from kpx.plan.findings import Finding, about
 from kpx.plan.frontends import frontends_of
 from kpx.plan.node import NodeView
+from kpx.plan.plain import plain_frontends
 from kpx.plan.ports import Group, Grouped
 from kpx.plan.ports import PortPools as PortPools
 from kpx.plan.wiring import address_findings, describe_port, slice_findings
@@ -56,7 +57,7 @@ def skip_reason(service: Service, node: NodeView) -> str | None:
         return "it is an ExternalName Service, which is only a DNS alias"
     if service.headless:
         return "it is headless (clusterIP: None), so clients get its endpoints from DNS"
-    if any(name == HEADLESS_LABEL for name, _ in service.labels):
+    if HEADLESS_LABEL in dict(service.labels):
         return f"its label {HEADLESS_LABEL} tells proxies to leave it alone"
     if service.proxy_name == (node.proxy_name or None):
         return None
@@ -82,6 +83,8 @@ def plan_service(
 ) -> Plan:
     if skip_reason(service, node):
         return Plan()
+    if verdicts is NO_VERDICTS and (plain := plain_frontends(service, slices, node)):
+        return Plan(plain)
     findings: list[Finding] = []
     read = limits.slices_within_limit(service, slices, findings)
     findings += islice(address_findings(service), limits.MAX_FINDINGS)

@@ -217,8 +217,8 @@ PARTS: dict[str, Callable[[Trial], Result]] = {
     "ranges": source_ranges,
     "cidr": service_cidr,
     "mass": mass_update,
+    "wide": wide.measure,  # first, or it would count the deletion of what the huge Services leave behind
     "huge": huge_services,
-    "wide": wide.measure,
     "neighbour": neighbour,
     "flips": flips,
 }

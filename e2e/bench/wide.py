@@ -12,7 +12,7 @@ from e2e.bench.trial import Trial
 from e2e.bench.usage import settle
 from e2e.lab.api import Object
 
-ENDPOINTS, FEW, _CHANGES = 20_000, 900, 9
+ENDPOINTS, FEW, _CHANGES = 20_000, 10, 9
 KINDS = {"plain": 0.010, "weighted": 0.112, "maglev": 0.198}  # with the processor time that each may take
 
 
@@ -40,9 +40,10 @@ def _cost(trial: Trial, kind: str, endpoints: int = ENDPOINTS) -> float:
         caller.do(*(write("POST", page(number)) for number in range(len(pages))), write("POST", service))
         settle(trial.limit)
         for number in range(_CHANGES):
-            pages[number][:1] = trial.lab.new_addresses(number % 3)  # one fewer, as many, or one more
+            changed = number % len(pages)
+            pages[changed][:1] = trial.lab.new_addresses(number % 3)  # one fewer, as many, or one more
             before = _processor_time(pid)
-            caller.do(write("PUT", page(number)))
+            caller.do(write("PUT", page(changed)))
             time.sleep(0.25 if kind == "plain" else 2)  # what a change replaced is deleted later
             settle(trial.limit, 0.1)
             samples.append(_processor_time(pid) - before)
@@ -54,4 +55,4 @@ def _cost(trial: Trial, kind: str, endpoints: int = ENDPOINTS) -> float:
 def measure(trial: Trial) -> Result:
     """The whole daemon's processor time, in every thread and in the kernel."""
     trial.ensure_serving()
-    return {kind: _cost(trial, kind) for kind in KINDS} | {"few": _cost(trial, "plain", FEW)}
+    return {"few": _cost(trial, "plain", FEW)} | {kind: _cost(trial, kind) for kind in KINDS}

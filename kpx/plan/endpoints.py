@@ -77,7 +77,7 @@ class _Merged:
         return endpoints
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=8)  # each may hold megabytes of a Service that is gone
 def _merged(service: str | None, address_type: str, port: bytes) -> _Merged:
     return _Merged()
 

@@ -26,6 +26,7 @@ Observer = Callable[[Sequence[Sample]], None]
 
 _PATIENCE = 8 * SLOWDOWN
 _FLOOD = 70_000
+_UDP_TIMEOUT = "net.netfilter.nf_conntrack_udp_timeout"
 
 
 class Player:
@@ -46,6 +47,11 @@ class Player:
     def play(self) -> None:
         with self._cleanup:
             self._cleanup.callback(self._world.close)
+            if any(step.restart for step in self._scenario.steps):
+                # An emulated restart can outlast the 30 s for which conntrack keeps an idle flow.
+                node = self._net.node
+                self._cleanup.callback(node.sysctl, _UDP_TIMEOUT, node.sysctl(_UDP_TIMEOUT))
+                node.sysctl(_UDP_TIMEOUT, "900")
             if "ClientIP" in repr(self._scenario):
                 self._world.settle()  # A proxy takes a Service that is replaced at once for the same one.
             for number, step in enumerate(self._scenario.steps, 1):

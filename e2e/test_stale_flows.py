@@ -11,7 +11,7 @@ import pytest
 from e2e.lab import objects
 from e2e.lab.addresses import both, join, twin
 from e2e.lab.outage import Outage
-from e2e.lab.probe import hold, probe
+from e2e.lab.probe import hold, long_udp_timeout, probe
 from e2e.lab.process import Process
 from e2e.lab.wait import SLOWDOWN, until
 from kpx.net import UDP, Key, parse_address
@@ -152,7 +152,11 @@ def test_flows_that_a_killed_kpx_did_not_end_are_ended_by_the_next_start(net, cl
     proxy.stop()
     net.node.run("nft", "-f", "-", stdin=OTHER_NAT % f"{{ {theirs} }}")
     try:
-        with hold(net.pod3, join(ours, 53), "UDP") as (flow, _), hold(net.pod3, join(theirs, 53), "UDP"):
+        with (
+            long_udp_timeout(net.node),
+            hold(net.pod3, join(ours, 53), "UDP") as (flow, _),
+            hold(net.pod3, join(theirs, 53), "UDP"),
+        ):
             first = Process(net.node, doomed, tmp_path / "log")
             try:
                 until(lambda: "programmed" in first.logs(), "its first sync", 90)
@@ -169,7 +173,7 @@ def test_flows_that_a_killed_kpx_did_not_end_are_ended_by_the_next_start(net, cl
         # Once that is done, the address is free for another program's NAT.
         until(lambda: ours not in net.node.run("nft", "list", "table", "ip", "kpx").stdout, "the note to go")
         net.node.run("nft", "-f", "-", stdin=OTHER_NAT % ours)
-        with hold(net.pod3, join(ours, 53), "UDP"):
+        with long_udp_timeout(net.node), hold(net.pod3, join(ours, 53), "UDP"):
             proxy.stop()
             net.node.run("kpx", "sync", "--once", *[a for a in proxy.arguments() if "conntrack" not in a])
             assert f"src={B}" in tracked(net, ours)

@@ -23,14 +23,13 @@ from e2e.faults.deployment import (
     unharmed,
 )
 from e2e.lab.addresses import twin
-from e2e.lab.probe import TIMEOUT, hold, probe
+from e2e.lab.probe import TIMEOUT, hold, long_udp_timeout, probe
 from e2e.lab.released import released_source
 from e2e.lab.wait import until
 
 pytestmark = pytest.mark.usefixtures("deployment")
 STICKY, HASHED = "10.96.1.5", "10.96.1.6"
 PINNED, MAGLEV = ((address, f"[{twin(address)}]") for address in (STICKY, HASHED))
-UDP_TIMEOUT = "net.netfilter.nf_conntrack_udp_timeout"
 
 
 @pytest.fixture(autouse=True)
@@ -51,10 +50,8 @@ def undisturbed(net, steered=PINNED):
 
     with unharmed(net), ExitStack() as stack:
         protocols = ["TCP", *["UDP"] * 8]
-        usual = net.node.sysctl(UDP_TIMEOUT)
-        net.node.sysctl(UDP_TIMEOUT, "900")  # or a slow run would outlast these idle flows
-        flows = [stack.enter_context(hold(net.client, f"{STEADY}:80", protocol)) for protocol in protocols]
-        net.node.sysctl(UDP_TIMEOUT, usual)
+        with long_udp_timeout(net.node):
+            flows = [stack.enter_context(hold(net.client, f"{STEADY}:80", each)) for each in protocols]
         pinned = pins()
         assert all(pinned)
         yield

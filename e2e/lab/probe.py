@@ -150,3 +150,15 @@ def hold(host: Host, target: str, protocol: str = "TCP") -> Iterator[tuple[Flow,
         first = flow.ask(10 * TIMEOUT)
         assert first.kind == "answered", f"{host} -> {target}/{protocol}: {first}"
         yield flow, first
+
+
+@contextlib.contextmanager
+def long_udp_timeout(node: Host) -> Iterator[None]:
+    """An emulated restart can outlast the 30 s for which conntrack keeps an idle UDP flow."""
+    key = "net.netfilter.nf_conntrack_udp_timeout"
+    usual = node.sysctl(key)
+    node.sysctl(key, "900")
+    try:
+        yield
+    finally:
+        node.sysctl(key, usual)

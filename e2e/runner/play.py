@@ -12,6 +12,7 @@ from e2e.lab.addresses import CROWD_CIDR, split
 from e2e.lab.backend import IP_PKTINFO, open_socket
 from e2e.lab.cluster import Cluster
 from e2e.lab.network import Network, protocols
+from e2e.lab.probe import long_udp_timeout
 from e2e.lab.proxy import Proxy
 from e2e.lab.traffic import Traffic
 from e2e.lab.wait import SLOWDOWN, until
@@ -26,7 +27,6 @@ Observer = Callable[[Sequence[Sample]], None]
 
 _PATIENCE = 8 * SLOWDOWN
 _FLOOD = 70_000
-_UDP_TIMEOUT = "net.netfilter.nf_conntrack_udp_timeout"
 
 
 class Player:
@@ -48,10 +48,7 @@ class Player:
         with self._cleanup:
             self._cleanup.callback(self._world.close)
             if any(step.restart for step in self._scenario.steps):
-                # An emulated restart can outlast the 30 s for which conntrack keeps an idle flow.
-                node = self._net.node
-                self._cleanup.callback(node.sysctl, _UDP_TIMEOUT, node.sysctl(_UDP_TIMEOUT))
-                node.sysctl(_UDP_TIMEOUT, "900")
+                self._cleanup.enter_context(long_udp_timeout(self._net.node))
             if "ClientIP" in repr(self._scenario):
                 self._world.settle()  # A proxy takes a Service that is replaced at once for the same one.
             for number, step in enumerate(self._scenario.steps, 1):

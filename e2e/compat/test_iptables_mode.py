@@ -2,6 +2,7 @@
 
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -21,6 +22,7 @@ from e2e.lab.objects import endpoint_slice, service
 from e2e.lab.probe import probe
 from e2e.lab.proxy import Proxy
 from e2e.lab.wait import until
+from kpx.kernel.iptables.legacy import Legacy
 
 pytestmark = [pytest.mark.proxies("nftables", "ipvs", "kube-proxy"), pytest.mark.slow_in_vm]
 kpx_only = pytest.mark.proxies("nftables")
@@ -216,3 +218,15 @@ def test_a_node_port_answers_on_an_address_that_only_a_route_makes_local(lab):
             assert answered(lab.net.client, join(address, 30080)).host == "remote"
     finally:
         lab.node.ip(*(f"route delete local {address} dev lo" for address in both("198.51.100.99")))
+
+
+@kpx_only
+def test_a_legacy_table_is_read_while_a_neighbour_keeps_changing_it(lab):
+    lab.restore("legacy", "*nat\n-A OUTPUT -m comment --comment steady\nCOMMIT\n")
+    changes = "for _ in $(seq 300); do iptables-legacy --wait -t nat -A PREROUTING; done"
+    with ThreadPoolExecutor(1) as pool:
+        neighbour = pool.submit(lab.node.run, "sh", "-ec", changes)
+        with lab.node.entered():
+            while not neighbour.done():
+                assert b"steady" in Legacy(4).raw("nat", "OUTPUT")
+        neighbour.result()

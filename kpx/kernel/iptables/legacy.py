@@ -1,9 +1,11 @@
 """iptables-legacy. The kernel offers each table as one blob, which only its programs can take apart."""
 
+import errno
 import os
 import socket
 import struct
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from kpx.errors import KpxError
@@ -35,10 +37,12 @@ class Legacy(Variant):
     def raw(self, table: str, chain: str) -> bytes:
         if table not in self.tables():
             return b""
-        info = self._info(table)
-        request = _ENTRIES.pack(table.encode(), info[-1])
-        blob = self._ask(_GET_ENTRIES, request, _ENTRIES.size + info[-1])[_ENTRIES.size :]
-        return blob[_span(info, chain)]
+        while True:
+            info = self._info(table)
+            request = _ENTRIES.pack(table.encode(), info[-1])
+            with suppress(BlockingIOError):  # another program changed the table's size in between
+                blob = self._ask(_GET_ENTRIES, request, _ENTRIES.size + info[-1])[_ENTRIES.size :]
+                return blob[_span(info, chain)]
 
     def fingerprint(self, table: str, *chains: str) -> object:
         if table not in self.tables():
@@ -69,7 +73,9 @@ class Legacy(Variant):
         with socket.socket(domain, socket.SOCK_DGRAM) as link:
             getsockopt = ctypes.CDLL(None, use_errno=True).getsockopt
             if getsockopt(link.fileno(), level, option, buffer, ctypes.byref(length)):
-                raise KpxError(f"cannot read a table of {self.name}: {os.strerror(ctypes.get_errno())}")
+                if (code := ctypes.get_errno()) == errno.EAGAIN:
+                    raise BlockingIOError
+                raise KpxError(f"cannot read a table of {self.name}: {os.strerror(code)}")
         return buffer.raw
 
 

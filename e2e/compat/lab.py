@@ -82,5 +82,10 @@ def answered(host, target, protocol="TCP"):
     )
 
 
+def has_its_place(lab, variant):
+    sign = r"-A \w+ .*" + ("-j KUBE-SERVICES" if lab.kind == "kube-proxy" else "kpx-services")
+    until(lambda: len(re.findall(sign, lab.saved(variant))) >= 4, "the proxy's rules in the nat table")
+
+
 def is_dropped(host, target):
     return probe(host, target, timeout=TIMEOUT / 2).kind == "dropped"

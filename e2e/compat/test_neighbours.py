@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from e2e.compat.lab import FAR1, POD1, WEB, answered, both_proxies, is_dropped
+from e2e.compat.lab import FAR1, POD1, WEB, answered, both_proxies, has_its_place, is_dropped
 from e2e.lab.addresses import CLIENT, CLUSTER_CIDR, NODE, POD_CIDR, POD_GATEWAY
 from e2e.lab.objects import endpoint_slice, service
 from e2e.lab.probe import probe
@@ -39,7 +39,11 @@ def load_balancer(lab, address, **fields):
 def test_an_add_on_that_goes_ahead_of_kube_proxy_wins_even_after_the_proxy_restarts(lab, way):
     """kube-vip's DNAT is at -105. At equal priority the newer chain would win."""
     variant = "legacy" if way == "legacy" else "nft"
+    if way == "legacy":
+        lab.restore(variant, "*nat\nCOMMIT\n")
     proxy = lab.start(variant=variant)
+    if way == variant:
+        has_its_place(lab, variant)  # of two programs that insert at once, either may end up first
     for hook in ("prerouting", "output"):
         if way.startswith("priority"):
             rule = f"ip daddr {WEB} tcp dport 80 dnat to {POD2}:8081"

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from e2e.compat.lab import POD1, WEB, answered
+from e2e.compat.lab import POD1, WEB, answered, has_its_place
 from e2e.lab.addresses import CLIENT, NODE, POD_CIDR, both, join
 from e2e.lab.objects import endpoint_slice, service
 from e2e.lab.probe import probe
@@ -23,11 +23,6 @@ variants = pytest.mark.parametrize("variant", ["nft", "legacy"])
 
 def reaches(host, target, name):
     until(lambda: probe(host, target).host == name, f"{target} to reach {name}")
-
-
-def has_its_place(lab, variant):
-    sign = r"-A \w+ .*" + ("-j KUBE-SERVICES" if lab.kind == "kube-proxy" else "kpx-services")
-    until(lambda: len(re.findall(sign, lab.saved(variant))) >= 4, "the proxy's rules in the nat table")
 
 
 def map_host_ports(lab, variant, tmp_path, *ports):
@@ -145,6 +140,17 @@ def insert_dnat(lab, variant):
         lines = ["*nat", ":ADD-ON - [0:0]", "-I PREROUTING -j ADD-ON", "-I OUTPUT -j ADD-ON"]
         lines += [f"-A ADD-ON -d {web} -p tcp --dport 80 -j DNAT --to {join(pod, 8080)}", "COMMIT\n"]
         lab.node.run(f"{program}-{variant}-restore", "--noflush", "--wait", stdin="\n".join(lines))
+
+
+@pytest.mark.proxies("nftables")
+@variants
+def test_a_leading_rule_for_one_address_stays_ahead_of_a_kpx_that_starts_later(lab, variant):
+    rule = f"-I PREROUTING -d {WEB} -p tcp --dport 80 -j DNAT --to {POD2}:8080"
+    lab.restore(variant, "*nat\n-A POSTROUTING\nCOMMIT\n")
+    lab.node.run(f"iptables-{variant}", "--wait", "-t", "nat", *rule.split())
+    lab.start(variant=variant)
+    has_its_place(lab, variant)
+    assert [answered(lab.net.client, f"{WEB}:80", each).host for each in ("TCP", "UDP")] == ["pod2", "remote"]
 
 
 def marks_seen(lab, mark):

@@ -87,6 +87,7 @@ def test_queries_and_flows_leave_a_dns_server_that_does_not_answer(net, cluster,
         until(lambda: answerers(net.pod3, VIP) == set(SERVERS), "it to serve again")
 
 
+@pytest.mark.slow_in_vm
 def test_a_dns_server_that_freezes_before_its_first_probe_is_ejected_for_masqueraded_clients(
     net, cluster, start_proxy, servers
 ):
@@ -101,6 +102,7 @@ def test_a_dns_server_that_freezes_before_its_first_probe_is_ejected_for_masquer
     until(lambda: answerers(net.pod3, VIP) == {TWO}, "new queries to leave it")
 
 
+@pytest.mark.slow_in_vm
 def test_the_dns_check_needs_no_traffic(net, cluster, proxy, servers):
     until(lambda: metric(net, "kpx_endpoints_failing") == 0, "earlier tests' endpoints to be forgotten")
     servers[ONE].signal(signal.SIGSTOP)

@@ -79,6 +79,7 @@ def test_an_error_that_comes_after_the_ejection_of_a_vanished_host_is_hidden(net
     wait_for_ejected(net, 1)
 
 
+@pytest.mark.slow_in_vm
 def test_without_ejection_an_endpoint_is_never_probed_and_each_outage_is_reported(
     net, cluster, proxy, serve, outage
 ):
@@ -136,6 +137,7 @@ def test_when_every_endpoint_fails_none_is_ejected_and_refusals_are_not_held_bac
 
 
 @pytest.mark.parametrize(("how", "fate"), [("refuse", "rejected"), ("silent", "dropped")])
+@pytest.mark.slow_in_vm
 def test_a_client_that_is_kept_out_gets_no_endpoint_ejected(net, proxy, serve, outage, how, fate):
     name = serve()
     outage.set(how, FAR, only=f"ip saddr {net.pod3.address()}")
@@ -145,6 +147,7 @@ def test_a_client_that_is_kept_out_gets_no_endpoint_ejected(net, proxy, serve, o
 
 
 @pytest.mark.parametrize("how", ["refuse", "silent"])
+@pytest.mark.slow_in_vm
 def test_a_stranger_whom_a_policy_keeps_out_with_the_node_moves_nobody(
     net, cluster, start_proxy, outage, how
 ):
@@ -159,6 +162,7 @@ def test_a_stranger_whom_a_policy_keeps_out_with_the_node_moves_nobody(
     assert "db: endpoint" not in proxy.logs()
 
 
+@pytest.mark.slow_in_vm
 def test_an_endpoint_that_the_node_may_not_probe_is_ejected_and_returns(net, cluster, start_proxy, outage):
     outage.set("silent", FAR, only=f"ip saddr {NODE}")
     publish(cluster, "db", FAR, EJECT)
@@ -191,6 +195,7 @@ def test_no_pin_moves_when_all_endpoints_fail_and_return_together(net, proxy, se
     assert not re.search(f"{name}: .* is ejected", proxy.logs())
 
 
+@pytest.mark.slow_in_vm
 def test_endpoints_that_shed_load_are_not_ejected(net, proxy, serve, outage):
     name = serve()
     outage.set("refuse", FAR, only="numgen inc mod 3 == 0")

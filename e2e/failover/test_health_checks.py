@@ -89,6 +89,7 @@ def test_the_check_decides_even_against_the_last_endpoint_and_operators_see_it(n
     assert net.node.run("kpx", "diff", check=False).returncode == 0
 
 
+@pytest.mark.slow_in_vm
 def test_when_no_check_is_answered_nothing_changes(net, cluster, proxy, roles, outage):
     publish(cluster, "db", FAR, PRIMARY)
     wait_for_pool(net.pod3, TARGET, [A])
@@ -128,6 +129,7 @@ def test_adding_a_check_drops_no_connection(net, cluster, proxy, roles):
     assert traffic.failures == []
 
 
+@pytest.mark.slow_in_vm
 def test_https_takes_any_certificate_and_udp_flows_follow_the_check(net, cluster, proxy, tmp_path):
     pem, tls = tmp_path / "server.pem", ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     made = (
@@ -151,6 +153,7 @@ def test_https_takes_any_certificate_and_udp_flows_follow_the_check(net, cluster
         until(lambda: flow.ask().endpoint == join(B, 8080), "the flow to move")
 
 
+@pytest.mark.slow_in_vm
 def test_the_tcp_check_needs_no_traffic_and_is_never_accepted(net, cluster, proxy):
     with net.remote.entered():
         listener = socket.create_server((A, 8009))

@@ -7,6 +7,7 @@ import socket
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, Self
 
 from e2e.lab.addresses import split
@@ -154,11 +155,13 @@ def hold(host: Host, target: str, protocol: str = "TCP") -> Iterator[tuple[Flow,
 
 @contextlib.contextmanager
 def long_udp_timeout(node: Host) -> Iterator[None]:
-    """An emulated restart can outlast the 30 s for which conntrack keeps an idle UDP flow."""
+    """Emulated restarts can outlast an idle UDP flow: conntrack keeps it for 30 s, and IPVS for 300 s."""
     key = "net.netfilter.nf_conntrack_udp_timeout"
-    usual = node.sysctl(key)
-    node.sysctl(key, "900")
-    try:
+    with contextlib.ExitStack() as restore:
+        restore.callback(node.sysctl, key, node.sysctl(key))
+        node.sysctl(key, "900")
+        if Path("/proc/net/ip_vs").exists():
+            usual = node.run("ipvsadm", "--list", "--timeout").stdout.split()[-3:]
+            restore.callback(node.run, "ipvsadm", "--set", *usual)
+            node.run("ipvsadm", "--set", "0", "0", "900")
         yield
-    finally:
-        node.sysctl(key, usual)

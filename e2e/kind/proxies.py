@@ -44,6 +44,15 @@ def rules_follow_changes(cluster: Cluster) -> None:
             until(reached, f"{worker} to send the Service to {endpoint}", PATIENCE)
 
 
+def restored_kube_proxy_follows_changes(cluster: Cluster) -> None:
+    """`switch --back` ends with a rollout of kube-proxy.
+
+    Its nftables mode refuses an endpoint that leaves just before a restart and returns just after.
+    """
+    cluster.rolled_out("daemonset/kube-proxy")
+    rules_follow_changes(cluster)
+
+
 def logs(cluster: Cluster, name: str, container: str) -> str:
     """Of every pod of this DaemonSet that has started."""
     options = (f"--selector=app.kubernetes.io/name={name}", f"--container={container}", "--tail=-1")

@@ -5,7 +5,14 @@ import pytest
 from e2e.kind.cluster import NODES, WORKER
 from e2e.kind.manifests import copy_manifests
 from e2e.kind.page import Page
-from e2e.kind.proxies import SYSTEM, no_failed_connection, rules_follow_changes, served_only_by, with_rules
+from e2e.kind.proxies import (
+    SYSTEM,
+    no_failed_connection,
+    restored_kube_proxy_follows_changes,
+    rules_follow_changes,
+    served_only_by,
+    with_rules,
+)
 
 pytestmark = [pytest.mark.proxies("nftables"), pytest.mark.long]
 
@@ -60,4 +67,4 @@ def test_the_chart_is_switched_to_rolled_back_and_switched_from(cluster, tmp_pat
         rules_follow_changes(cluster)
         helm.follow("Uninstall")
         assert [with_rules(cluster, node) for node in NODES] == [{"kube-proxy"}] * len(NODES)
-        rules_follow_changes(cluster)
+        restored_kube_proxy_follows_changes(cluster)

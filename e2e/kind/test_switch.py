@@ -13,6 +13,7 @@ from e2e.kind.proxies import (
     PATIENCE,
     SYSTEM,
     no_failed_connection,
+    restored_kube_proxy_follows_changes,
     rules_follow_changes,
     served_only_by,
     with_rules,
@@ -41,7 +42,7 @@ def test_two_commands_switch_the_cluster_and_one_brings_it_back(cluster, tmp_pat
         rules_follow_changes(cluster)
         page.follow("Go back")
         assert proxies(cluster) == [KUBE_PROXY] * 3
-        rules_follow_changes(cluster)
+        restored_kube_proxy_follows_changes(cluster)
     assert kube_proxy_spec(cluster) == before
     assert "kpx" not in cluster.kubectl(*SYSTEM, "get", "configmaps,daemonsets", "--output=name")
     assert "kpx/" not in json.dumps([node["metadata"] for node in cluster.get("nodes")["items"]])

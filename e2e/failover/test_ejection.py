@@ -260,11 +260,11 @@ def test_the_endpoints_that_remain_keep_their_weights(net, cluster, serve, outag
 
 
 def test_a_local_policy_ejects_and_its_health_check_counts_what_works(net, serve):
-    spec = {"ingress": [{"ip": BALANCER}], "externalTrafficPolicy": "Local", "healthCheckNodePort": 31000}
+    spec = {"ingress": [{"ip": BALANCER}], "externalTrafficPolicy": "Local", "healthCheckNodePort": 30061}
     serve([POD1, POD2, A], **spec)
 
     def health():
-        reply = net.client.get(join(NODE, 31000))
+        reply = net.client.get(join(NODE, 30061))
         return reply and (reply.status, json.loads(reply.text)["localEndpoints"])
 
     target = join(BALANCER, 80)
@@ -292,7 +292,7 @@ def test_an_endpoint_on_the_node_itself_is_ejected_too(net, serve):
 def test_an_unused_port_does_not_fail_the_health_check_and_a_drained_last_pod_still_serves(
     net, cluster, proxy
 ):
-    spec = {"ingress": [{"ip": BALANCER}], "externalTrafficPolicy": "Local", "healthCheckNodePort": 31000}
+    spec = {"ingress": [{"ip": BALANCER}], "externalTrafficPolicy": "Local", "healthCheckNodePort": 30062}
     offered = [{"name": "used", "port": 8080}, {"name": "unused", "port": 9}]
     ports = [{"name": "used", "port": 80}, {"name": "unused", "port": 81}]
     cluster.apply(
@@ -302,9 +302,9 @@ def test_an_unused_port_does_not_fail_the_health_check_and_a_drained_last_pod_st
     wait_for_pool(net.client, join(BALANCER, 80), [POD1])
     with net.listening(net.remote, 9):
         until(lambda: probe(net.pod3, join(VIP, 81)) and "gateway: endpoint" in proxy.logs(), "a verdict")
-        assert net.client.get(join(NODE, 31000)).status == 200
+        assert net.client.get(join(NODE, 30062)).status == 200
     cluster.patch("Service", "gateway", {"metadata": {"annotations": {"kpx/drain": POD1}}})
-    until(lambda: net.client.get(join(NODE, 31000)).status == 503, "the load balancer to be told")
+    until(lambda: net.client.get(join(NODE, 30062)).status == 503, "the load balancer to be told")
     wait_for_pool(net.pod3, join(VIP, 80), [A])
     assert probe(net.client, join(BALANCER, 80), timeout=PATIENCE).host == "pod1"
 
